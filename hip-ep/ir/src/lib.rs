@@ -1,0 +1,1 @@
+//! The graph, its types and symbolic dimensions, and their MLIR text.
