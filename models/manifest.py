@@ -1,0 +1,100 @@
+"""Reads manifest.toml, and makes the models that it lists."""
+
+import hashlib
+import importlib
+import shutil
+import tempfile
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from models.network import Network
+
+HERE = Path(__file__).parent
+VERSION = 1
+
+
+class ModelError(Exception):
+    """A model cannot be made, for a reason that the user can act on."""
+
+
+@dataclass(frozen=True)
+class Download:
+    repo: str
+    revision: str
+    file: str
+    sha256: str
+
+    def fetch(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(self.repo, self.file, revision=self.revision))
+        except Exception as error:
+            raise ModelError(f"cannot download {self.file} of {self.repo}: {error}") from error
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest != self.sha256:
+            raise ModelError(f"{path} has SHA-256 {digest}, not {self.sha256}; delete it and try again")
+        return path
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    about: str
+    tested: bool = False
+    download: Download | None = None
+    recipe: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def path(self, folder: Path) -> Path:
+        return folder / f"{self.name}.onnx"
+
+    def is_current(self, folder: Path) -> bool:
+        stamp = self._stamp(folder)
+        return self.path(folder).is_file() and stamp.is_file() and stamp.read_text() == self._fingerprint()
+
+    def network(self) -> "Network":
+        """The PyTorch side of a model that has a recipe."""
+        recipe = importlib.import_module(f"models.recipes.{self.recipe}")
+        network: Network = recipe.build(self.download.fetch() if self.download else None, **self.options)
+        return network
+
+    def make(self, folder: Path) -> Path:
+        """Leaves the model in `folder`, reusing one made from the same manifest entry and recipe."""
+        if self.is_current(folder):
+            return self.path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            fresh = self.path(Path(scratch))
+            if self.recipe:
+                self.network().export(fresh)
+            elif self.download:
+                shutil.copyfile(self.download.fetch(), fresh)
+            else:
+                raise ModelError(f"{self.name} has neither a download nor a recipe")
+            fresh.replace(self.path(folder))
+        self._stamp(folder).write_text(self._fingerprint())
+        return self.path(folder)
+
+    def _stamp(self, folder: Path) -> Path:
+        return folder / f"{self.name}.stamp"
+
+    def _fingerprint(self) -> str:
+        sources = [HERE / "network.py", HERE / "recipes" / f"{self.recipe}.py"] if self.recipe else []
+        parts = [repr((VERSION, self.download, self.options)), *(path.read_text("utf-8") for path in sources)]
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+
+def load() -> dict[str, Model]:
+    manifest = tomllib.loads((HERE / "manifest.toml").read_text("utf-8-sig"))
+    if manifest["version"] != VERSION:
+        raise ModelError(f"manifest.toml has version {manifest['version']}, not {VERSION}")
+    models = {}
+    for name, entry in manifest["models"].items():
+        download = Download(**entry.pop("download")) if "download" in entry else None
+        models[name] = Model(name=name, download=download, **entry)
+    return models

@@ -1,0 +1,68 @@
+//! The build driver: `cargo xtask <command>`, with a module for each command.
+
+mod arch;
+mod build;
+mod deps;
+mod doctor;
+mod install;
+mod layout;
+mod lit;
+mod models;
+mod progress;
+mod run;
+mod test;
+mod tidy;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+/// Builds, installs and tests hip-ep.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Command {
+    /// Fetch the dependencies, build, fill install/ and run the LIT tests
+    Build(build::Args),
+    /// Build, fetch a real model, and compare the provider's results with the CPU's
+    Run(run::RunArgs),
+    /// Build, then run every check and test
+    Test(test::Args),
+    /// Run LIT tests on the installed tools
+    Lit(lit::Args),
+    /// Run the numeric tests on the installed provider; further arguments go to pytest
+    Numeric(test::NumericArgs),
+    /// Download or export models into .deps/models
+    Models(models::Args),
+    /// Time the installed provider beside PyTorch; further arguments go to benchmarks/latency.py
+    Bench(run::BenchArgs),
+    /// Say what was found on this machine, and how to mend what was not
+    Doctor(layout::Dirs),
+}
+
+fn main() -> ExitCode {
+    match dispatch(Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(command: Command) -> Result<()> {
+    let sh = &Shell::new()?;
+    sh.change_dir(layout::root());
+    sh.set_var("ORT_DISABLE_TELEMETRY", "1");
+    match command {
+        Command::Build(args) => build::run(sh, &args),
+        Command::Run(args) => run::run(sh, &args),
+        Command::Test(args) => test::run(sh, &args),
+        Command::Lit(args) => lit::run(sh, &args),
+        Command::Numeric(args) => test::numeric(sh, &args),
+        Command::Models(args) => models::run(sh, &args),
+        Command::Bench(args) => run::bench(sh, &args),
+        Command::Doctor(dirs) => doctor::run(sh, &dirs),
+    }
+}

@@ -1,0 +1,90 @@
+//! `cargo xtask test` and `cargo xtask numeric`.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::build::{self, DEVELOPMENT_PACKAGES};
+use crate::layout::{Dirs, root};
+use crate::progress::{say, timed};
+use crate::{deps, lit, models, tidy};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Add the long tests
+    #[arg(long)]
+    full: bool,
+    #[command(flatten)]
+    options: build::Options,
+}
+
+/// Builds, then runs every stage, going on after a failure so that one run shows them all.
+pub fn run(sh: &Shell, args: &Args) -> Result<()> {
+    let options = &args.options;
+    let dirs = &options.dirs;
+    build::build(sh, options)?;
+    let python = deps::python(sh, &["models.txt", "test.txt"])?;
+    if args.full {
+        sh.set_var("HIP_EP_TEST_FULL", "1");
+    }
+
+    let mut failed = Vec::new();
+    let mut stage = |name: &'static str, step: &dyn Fn() -> Result<()>| {
+        if let Err(error) = timed(name, step) {
+            eprintln!("error: {error:#}");
+            failed.push(name);
+        }
+    };
+    stage("House rules", &tidy::check);
+    stage("rustfmt", &|| Ok(cmd!(sh, "cargo fmt --all --check").quiet().run()?));
+    stage("ruff", &|| {
+        cmd!(sh, "{python} -m ruff check").quiet().run()?;
+        Ok(cmd!(sh, "{python} -m ruff format --diff").quiet().run()?)
+    });
+    stage("mypy", &|| Ok(cmd!(sh, "{python} -m mypy").quiet().run()?));
+    stage("clippy", &|| {
+        Ok(options.cargo(sh, "clippy").args(["--workspace", "--all-targets", "--", "--deny", "warnings"]).run()?)
+    });
+    stage("Rust tests", &|| {
+        options.cargo_on_product(sh, "test").arg("--no-fail-fast").run()?;
+        // One at a time, as they were built: selected together, they would unify features and compile again.
+        for package in DEVELOPMENT_PACKAGES {
+            options.cargo(sh, "test").args(["--package", package]).run()?;
+        }
+        Ok(())
+    });
+    stage("LIT tests", &|| lit::run_all(sh, dirs, options.jobs));
+    stage("Models", &|| models::run(sh, &models::Args::default()));
+    stage("Python tests", &|| {
+        let workers = options.jobs.map_or("auto".to_owned(), |jobs| jobs.to_string());
+        let pytest = pytest(sh, &python, dirs).env("MLIR_OPT", deps::mlir_opt(sh)?);
+        Ok(pytest.args(["--quiet", "--dist=worksteal", "--durations=10", "--numprocesses", &workers]).run()?)
+    });
+    ensure!(failed.is_empty(), "these stages failed: {}", failed.join(", "));
+    say("Every stage passed");
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct NumericArgs {
+    #[command(flatten)]
+    dirs: Dirs,
+    /// Arguments for pytest. Paths, relative to the checkout, take the place of hip-ep/tests/numeric
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    pytest: Vec<OsString>,
+}
+
+pub fn numeric(sh: &Shell, args: &NumericArgs) -> Result<()> {
+    args.dirs.require_installation()?;
+    let python = deps::python(sh, &["test.txt"])?;
+    // pytest itself knows which arguments are paths, and turns to `testpaths` when none is.
+    let pytest = pytest(sh, &python, &args.dirs).arg("--override-ini=testpaths=hip-ep/tests/numeric");
+    Ok(pytest.args(&args.pytest).run()?)
+}
+
+fn pytest<'a>(sh: &'a Shell, python: &Path, dirs: &Dirs) -> Cmd<'a> {
+    let root = root();
+    cmd!(sh, "{python} -m pytest --rootdir {root}").quiet().env("HIP_EP_INSTALL_DIR", dirs.install())
+}
