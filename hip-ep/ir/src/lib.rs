@@ -1,1 +1,21 @@
 //! The graph, its types and symbolic dimensions, and their MLIR text.
+//!
+//! One [`Graph`] form serves every stage: it starts out holding ONNX operators, which the compiler replaces
+//! with a small set of primitives and then gathers into kernels.
+
+mod data;
+pub mod expr;
+mod graph;
+mod names;
+mod onnx;
+mod op;
+mod types;
+mod verify;
+
+pub use data::{Blob, Data, Scalar};
+pub use expr::{Atom, Expr, Symbol};
+pub use graph::{Block, Graph, Node, Value, ValueId};
+pub use onnx::{Attribute, OnnxOp};
+pub use op::{Combine, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Piece, ScalarOp, Store};
+pub use types::{DType, TensorType, Type};
+pub use verify::{Violation, verify};

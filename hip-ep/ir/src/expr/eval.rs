@@ -1,0 +1,51 @@
+//! The value of an expression.
+
+use super::{Atom, Expr, Symbol};
+
+pub(super) fn floor_div(a: i64, b: i64) -> i64 {
+    if b == 0 { 0 } else { a.wrapping_sub(floor_mod(a, b)).wrapping_div(b) }
+}
+
+pub(super) fn floor_mod(a: i64, b: i64) -> i64 {
+    let remainder = a.checked_rem(b).unwrap_or(0);
+    if remainder != 0 && (remainder < 0) != (b < 0) { remainder + b } else { remainder }
+}
+
+impl Expr {
+    /// The value of a size, given each symbol's by number. A symbol beyond the slice, or a coordinate, is zero.
+    pub fn eval(&self, symbols: &[i64]) -> i64 {
+        self.eval_at(symbols, &[])
+    }
+
+    /// The value given each symbol's and each coordinate's by number.
+    pub fn eval_at(&self, symbols: &[i64], coordinates: &[i64]) -> i64 {
+        let value = |expr: &Expr| expr.eval_at(symbols, coordinates);
+        let atom = |atom: &Atom| match atom {
+            Atom::Symbol(symbol) => symbols.get(symbol.id as usize).copied().unwrap_or(0),
+            Atom::Var { id, .. } => coordinates.get(*id as usize).copied().unwrap_or(0),
+            Atom::Div(a, b) => floor_div(value(a), value(b)),
+            Atom::Mod(a, b) => floor_mod(value(a), value(b)),
+            Atom::Min(a, b) => value(a).min(value(b)),
+            Atom::Max(a, b) => value(a).max(value(b)),
+            Atom::Broadcast(sizes) => sizes.iter().map(value).find(|&size| size != 1).unwrap_or(1),
+            Atom::NonNegative(a) => (value(a) >= 0).into(),
+            Atom::NonZero(a) => (value(a) != 0).into(),
+        };
+        let terms = self.terms().iter().map(|t| t.factors.iter().map(atom).fold(t.coefficient, i64::wrapping_mul));
+        terms.fold(0, i64::wrapping_add)
+    }
+
+    /// The symbols that the value depends on, in order and each once.
+    pub fn symbols(&self) -> Vec<Symbol> {
+        let mut found = Vec::new();
+        for atom in self.terms().iter().flat_map(|term| &term.factors) {
+            match atom {
+                Atom::Symbol(symbol) => found.push(*symbol),
+                _ => found.extend(atom.operands().into_iter().flat_map(Expr::symbols)),
+            }
+        }
+        found.sort_unstable();
+        found.dedup();
+        found
+    }
+}

@@ -1,0 +1,268 @@
+//! The primitives that every ONNX operator lowers to.
+//!
+//! In index expressions, variable `i<k>` is coordinate `k` of the result unless an operator says otherwise.
+
+use crate::names::named_enum;
+use crate::{Data, Expr, OnnxOp, Symbol};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    Onnx(OnnxOp),
+    Constant(Data),
+    /// A tensor whose every element is this expression of its coordinates.
+    Iota(Expr),
+    /// Applies a scalar function to operands that all have the result's shape.
+    Map(ScalarOp),
+
+    /// The operand's elements in row-major order, in a new shape.
+    Reshape,
+    /// Result dimension `k` is operand dimension `permutation[k]`.
+    Transpose(Vec<usize>),
+    /// The operand itself, with dimensions restated as others that an earlier check has shown equal.
+    Refine,
+    /// `result[i] = operand[index(i)]`: slices, broadcasts and windows.
+    View(Vec<Expr>),
+    /// One piece per operand; each element comes from the first piece whose condition holds, else from the last.
+    Join(Vec<Piece>),
+    /// A view of operand 0 whose index also uses data. The other operands are integers in the result's shape;
+    /// the value of operand `1 + k` is variable `i<rank + k>`, and ranges over `limits[k]`. A negative value counts
+    /// from the end, and one out of range fails the run.
+    Gather {
+        index: Vec<Expr>,
+        limits: Vec<Expr>,
+    },
+    /// The operand, held in memory in row-major order. On constants this packs weights once, at load.
+    Materialize,
+
+    /// Folds the last `axes` dimensions away.
+    Reduce {
+        combine: Combine,
+        axes: usize,
+    },
+    /// `result[g, m, n] = Σ a[g, m, k] · b[g, n, k]`.
+    Contract,
+
+    /// Fails the run with `message` unless `condition` is non-zero. Each `{}` shows the next of `values`.
+    Check {
+        condition: Expr,
+        message: String,
+        values: Vec<Expr>,
+    },
+    /// Binds one symbol to each element of the `int64` operand, which makes the host wait for it.
+    Read(Vec<Symbol>),
+    /// Names an expression, to keep those built on it short.
+    Define(Symbol, Expr),
+    /// Runs region 0 if `condition` is non-zero, else region 1, and yields that region's results.
+    If {
+        condition: Expr,
+        symbols: Vec<MergedSymbol>,
+    },
+    /// Runs its region while `condition` is non-zero. Operands start the region's arguments, and the region's
+    /// results replace them. The results are their last values; `symbols` keep theirs too.
+    While {
+        condition: Expr,
+        symbols: Vec<LoopSymbol>,
+    },
+
+    /// Fused primitives. The region's arguments stand for the operands and it uses no other outer value.
+    Kernel(Kernel),
+}
+
+impl Op {
+    /// The name in MLIR text, after the dialect's.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Onnx(onnx) => &onnx.name,
+            Self::Constant(_) => "constant",
+            Self::Iota(_) => "iota",
+            Self::Map(_) => "map",
+            Self::Reshape => "reshape",
+            Self::Transpose(_) => "transpose",
+            Self::Refine => "refine",
+            Self::View(_) => "view",
+            Self::Join(_) => "join",
+            Self::Gather { .. } => "gather",
+            Self::Materialize => "materialize",
+            Self::Reduce { .. } => "reduce",
+            Self::Contract => "contract",
+            Self::Check { .. } => "check",
+            Self::Read(_) => "read",
+            Self::Define(..) => "define",
+            Self::If { .. } => "if",
+            Self::While { .. } => "while",
+            Self::Kernel(_) => "kernel",
+        }
+    }
+
+    /// Every expression that the operator holds.
+    pub fn exprs_mut(&mut self) -> Vec<&mut Expr> {
+        match self {
+            Self::Iota(expr) | Self::Define(_, expr) => vec![expr],
+            Self::View(index) => index.iter_mut().collect(),
+            Self::Join(pieces) => {
+                pieces.iter_mut().flat_map(|piece| piece.index.iter_mut().chain([&mut piece.condition])).collect()
+            }
+            Self::Gather { index, limits } => index.iter_mut().chain(limits).collect(),
+            Self::Check { condition, values, .. } => values.iter_mut().chain([condition]).collect(),
+            Self::If { condition, symbols } => {
+                symbols.iter_mut().flat_map(|merged| &mut merged.values).chain([condition]).collect()
+            }
+            Self::While { condition, symbols } => {
+                symbols.iter_mut().flat_map(|state| [&mut state.first, &mut state.next]).chain([condition]).collect()
+            }
+            Self::Kernel(kernel) => {
+                let stores =
+                    kernel.stores.iter_mut().flat_map(|store| store.home.iter_mut().chain([&mut store.layout]));
+                stores.chain(&mut kernel.space).chain(&mut kernel.layouts).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// One source of a [`Op::Join`]. Its index need only be in range where it is chosen.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Piece {
+    pub condition: Expr,
+    pub index: Vec<Expr>,
+}
+
+/// A size that depends on which branch ran.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MergedSymbol {
+    pub symbol: Symbol,
+    /// Its value after each of the two regions.
+    pub values: [Expr; 2],
+}
+
+/// A size that changes from one turn of a loop to the next.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoopSymbol {
+    pub symbol: Symbol,
+    pub first: Expr,
+    /// Evaluated at the end of a turn, before any of the loop's symbols changes.
+    pub next: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    pub kind: KernelKind,
+    /// The extents of the kernel's variables.
+    pub space: Vec<Expr>,
+    /// For each operand, the offset in its buffer of the element at coordinates `i0, i1, …`.
+    pub layouts: Vec<Expr>,
+    /// How each result is written.
+    pub stores: Vec<Store>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Store {
+    /// The coordinates of the element that a point of the kernel's space writes; variables are the kernel's.
+    pub home: Vec<Expr>,
+    /// The offset in the result's buffer of the element at coordinates `i0, i1, …`.
+    pub layout: Expr,
+}
+
+named_enum! {
+    KernelKind {
+        /// One variable, over all elements.
+        Pointwise = "pointwise",
+        /// Two variables, row and column; reductions run along the columns.
+        Rows = "rows",
+        /// Built around one primitive with a loop of its own; the variables are its first result's coordinates.
+        Anchored = "anchored",
+    }
+}
+
+named_enum! {
+    /// An associative way to fold elements. `Max` and `Min` propagate NaN.
+    Combine {
+        Sum = "sum",
+        Product = "product",
+        Max = "max",
+        Min = "min",
+    }
+}
+
+named_enum! {
+    /// A function of scalars. Half floats compute in `float32` and round only when stored or cast.
+    ScalarOp {
+        /// Converts to the result's type, rounding to it.
+        Cast = "cast",
+        /// Converts `float32` to a half type without asking for the rounding.
+        Narrow = "narrow",
+        /// Reads the same bits as another type of the same width.
+        Bitcast = "bitcast",
+        Neg = "neg",
+        Abs = "abs",
+        /// Logical on booleans, bitwise on integers, as are `And`, `Or` and `Xor`.
+        Not = "not",
+        Floor = "floor",
+        Ceil = "ceil",
+        /// To nearest, ties to even.
+        Round = "round",
+        Sqrt = "sqrt",
+        Exp = "exp",
+        Expm1 = "expm1",
+        Log = "log",
+        Log1p = "log1p",
+        Sin = "sin",
+        Cos = "cos",
+        Tan = "tan",
+        Asin = "asin",
+        Acos = "acos",
+        Atan = "atan",
+        Sinh = "sinh",
+        Cosh = "cosh",
+        Tanh = "tanh",
+        Asinh = "asinh",
+        Acosh = "acosh",
+        Atanh = "atanh",
+        Erf = "erf",
+        Add = "add",
+        Sub = "sub",
+        Mul = "mul",
+        /// Integers truncate towards zero.
+        Div = "div",
+        /// The remainder with the dividend's sign.
+        Rem = "rem",
+        Pow = "pow",
+        /// Propagates NaN, as does `Min`.
+        Max = "max",
+        Min = "min",
+        And = "and",
+        Or = "or",
+        Xor = "xor",
+        /// Shifting by the type's width or more shifts every bit out.
+        ShiftLeft = "shift_left",
+        ShiftRight = "shift_right",
+        Equal = "equal",
+        Less = "less",
+        LessOrEqual = "less_or_equal",
+        /// `operand 0 ? operand 1 : operand 2`.
+        Select = "select",
+    }
+}
+
+impl ScalarOp {
+    pub fn arity(self) -> usize {
+        match self {
+            Self::Select => 3,
+            _ if self >= Self::Add => 2,
+            _ => 1,
+        }
+    }
+
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Equal | Self::Less | Self::LessOrEqual)
+    }
+
+    pub fn is_conversion(self) -> bool {
+        matches!(self, Self::Cast | Self::Narrow | Self::Bitcast)
+    }
+
+    /// Whether this is a function of the maths library, defined on floats alone.
+    pub fn is_float_function(self) -> bool {
+        (Self::Floor..=Self::Erf).contains(&self)
+    }
+}

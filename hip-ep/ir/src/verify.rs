@@ -1,0 +1,218 @@
+//! Checks that a graph is well formed. After [`verify`] finds nothing:
+//!
+//! - every value is defined once, before its uses and in scope of them;
+//! - primitives have ranked tensors for operands and results, in the numbers and types that their meaning asks;
+//! - index expressions have one entry per dimension of what they index;
+//! - constants hold as many bytes as their types need.
+//!
+//! It does not show that indices stay in range, and leaves ONNX operators to lowering.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use crate::{Block, DType, Data, Graph, Node, Op, ScalarOp, TensorType, Type, ValueId};
+
+/// One fault in a graph.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Violation {
+    /// The operator's name and the node's label, or "graph".
+    pub place: String,
+    /// The node's first result, by which a parser can find its position.
+    pub value: Option<ValueId>,
+    pub message: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.place, self.message)
+    }
+}
+
+/// Every fault found in `graph`.
+pub fn verify(graph: &Graph) -> Vec<Violation> {
+    let mut verifier = Verifier { graph, defined: HashSet::new(), in_scope: HashSet::new(), found: Vec::new() };
+    if graph.output_names.len() != graph.body.results.len() {
+        verifier.report(None, "needs one name for each output");
+    }
+    verifier.block(&graph.body, None);
+    verifier.found
+}
+
+struct Verifier<'a> {
+    graph: &'a Graph,
+    defined: HashSet<ValueId>,
+    in_scope: HashSet<ValueId>,
+    found: Vec<Violation>,
+}
+
+impl Verifier<'_> {
+    fn report(&mut self, node: Option<&Node>, message: &str) {
+        let place = match node {
+            Some(node) if node.label.is_empty() => node.op.name().to_owned(),
+            Some(node) => format!("{} '{}'", node.op.name(), node.label),
+            None => "graph".to_owned(),
+        };
+        let value = node.and_then(|node| node.outputs.first().copied());
+        self.found.push(Violation { place, value, message: message.to_owned() });
+    }
+
+    fn define(&mut self, values: &[ValueId], node: Option<&Node>) {
+        for &value in values {
+            if !self.defined.insert(value) && self.graph[value].ty != Type::None {
+                self.report(node, "defines a value a second time");
+            }
+            self.in_scope.insert(value);
+        }
+    }
+
+    fn require_in_scope(&mut self, values: &[ValueId], node: Option<&Node>) {
+        if values.iter().any(|value| !self.in_scope.contains(value) && self.graph[*value].ty != Type::None) {
+            self.report(node, "uses a value that is not defined before it");
+        }
+    }
+
+    fn block(&mut self, block: &Block, parent: Option<&Node>) {
+        self.define(&block.arguments, parent);
+        for node in &block.nodes {
+            self.require_in_scope(&node.inputs, Some(node));
+            for region in &node.regions {
+                self.block(region, Some(node));
+            }
+            if let Err(message) = signature(self.graph, node) {
+                self.report(Some(node), message);
+            }
+            self.define(&node.outputs, Some(node));
+        }
+        self.require_in_scope(&block.results, parent);
+        for value in block.nodes.iter().flat_map(|node| &node.outputs).chain(&block.arguments) {
+            self.in_scope.remove(value);
+        }
+    }
+}
+
+type Outcome = Result<(), &'static str>;
+
+fn require(condition: bool, message: &'static str) -> Outcome {
+    if condition { Ok(()) } else { Err(message) }
+}
+
+fn tensors<'a>(graph: &'a Graph, values: &[ValueId]) -> Result<Vec<&'a TensorType>, &'static str> {
+    values.iter().map(|&value| graph[value].ty.as_tensor().ok_or("needs ranked tensors")).collect()
+}
+
+/// Whether two lists of tensors agree in length, element types and ranks.
+fn alike(left: &[&TensorType], right: &[&TensorType]) -> bool {
+    left.iter().map(|ty| (ty.dtype, ty.rank())).eq(right.iter().map(|ty| (ty.dtype, ty.rank())))
+}
+
+fn signature(graph: &Graph, node: &Node) -> Outcome {
+    if matches!(node.op, Op::Onnx(_)) {
+        return Ok(());
+    }
+    let (inputs, outputs) = (tensors(graph, &node.inputs)?, tensors(graph, &node.outputs)?);
+    let regions = |count: usize, arguments: &[&TensorType]| {
+        require(node.regions.len() == count, "has the wrong number of regions")?;
+        node.regions.iter().try_for_each(|region| {
+            require(alike(&tensors(graph, &region.arguments)?, arguments), "has a region with the wrong arguments")?;
+            require(alike(&tensors(graph, &region.results)?, &outputs), "has a region with the wrong results")
+        })
+    };
+    match (&node.op, &inputs[..], &outputs[..]) {
+        (Op::If { .. }, [], _) => regions(2, &[]),
+        (Op::While { .. }, _, _) => {
+            require(alike(&inputs, &outputs), "needs results like its operands")?;
+            regions(1, &inputs)
+        }
+        (Op::Kernel(kernel), _, _) => {
+            regions(1, &inputs)?;
+            require(node.regions[0].captures().is_empty(), "uses an outer value")?;
+            require(kernel.layouts.len() == inputs.len(), "needs one layout for each operand")?;
+            let homes = kernel.stores.iter().map(|store| store.home.len());
+            require(homes.eq(outputs.iter().map(|ty| ty.rank())), "needs a home of the right rank for each result")
+        }
+        _ if !node.regions.is_empty() => Err("takes no region"),
+        (Op::Check { .. } | Op::Define(..), [], []) => Ok(()),
+        (Op::Read(symbols), [source], []) => require(
+            source.dtype == DType::I64 && source.count().as_const() == Some(symbols.len() as i64),
+            "needs one int64 element for each symbol",
+        ),
+        (op, _, [result]) => tensor_signature(op, &inputs, result),
+        _ => Err(ARITY),
+    }
+}
+
+const ARITY: &str = "has the wrong number of operands or results";
+const INDEX: &str = "needs one index for each dimension of its source";
+
+fn tensor_signature(op: &Op, inputs: &[&TensorType], result: &TensorType) -> Outcome {
+    let keeps_type = |source: &TensorType| require(source.dtype == result.dtype, "cannot change the element type");
+    match (op, inputs) {
+        (Op::Constant(data), []) => constant(data, result),
+        (Op::Iota(_), []) => require(!result.dtype.is_float(), "yields integers or booleans"),
+        (Op::Map(op), _) => map(*op, inputs, result),
+        (Op::Reshape, [source]) => {
+            keeps_type(source)?;
+            let counts = source.count().as_const().zip(result.count().as_const());
+            require(counts.is_none_or(|(before, after)| before == after), "cannot change the number of elements")
+        }
+        (Op::Transpose(permutation), [source]) => {
+            keeps_type(source)?;
+            let mut sorted = permutation.clone();
+            sorted.sort_unstable();
+            require(sorted.into_iter().eq(0..source.rank()), "needs a permutation of its operand's axes")?;
+            require(permutation.iter().map(|&axis| &source.shape[axis]).eq(&result.shape), "has the wrong result shape")
+        }
+        (Op::Refine, [source]) => require(alike(&[source], &[result]), "cannot change the rank or the element type"),
+        (Op::Materialize, [source]) => require(*source == result, "cannot change the type"),
+        (Op::View(index), [source]) => keeps_type(source).and(require(index.len() == source.rank(), INDEX)),
+        (Op::Join(pieces), [_, ..]) if pieces.len() == inputs.len() => pieces
+            .iter()
+            .zip(inputs)
+            .try_for_each(|(piece, source)| keeps_type(source).and(require(piece.index.len() == source.rank(), INDEX))),
+        (Op::Gather { index, limits }, [source, indices @ ..]) if limits.len() == indices.len() => {
+            keeps_type(source).and(require(index.len() == source.rank(), INDEX))?;
+            let fits = |ty: &&TensorType| ty.dtype.is_integer() && ty.shape == result.shape;
+            require(indices.iter().all(fits), "needs integer indices in the result's shape")
+        }
+        (Op::Reduce { axes, .. }, [source]) => {
+            keeps_type(source)?;
+            let kept = source.rank().checked_sub(*axes).map(|rank| &source.shape[..rank]);
+            require(kept == Some(&result.shape), "must drop exactly the reduced axes")
+        }
+        (Op::Contract, [a, b]) => match (&a.shape[..], &b.shape[..], &result.shape[..]) {
+            ([g, m, k], [g2, n, k2], [g3, m2, n2]) if g == g2 && g == g3 && k == k2 && m == m2 && n == n2 => {
+                require(a.dtype == b.dtype, "needs operands of one element type")
+            }
+            _ => Err("needs shapes [g, m, k] and [g, n, k], and yields [g, m, n]"),
+        },
+        _ => Err(ARITY),
+    }
+}
+
+fn constant(data: &Data, result: &TensorType) -> Outcome {
+    let held = match data {
+        Data::Splat(element) => return require(element.len() as u64 == result.dtype.bytes(1), "has a malformed splat"),
+        Data::Bytes(blob) => blob.len() as u64,
+        Data::File { length, .. } => *length,
+    };
+    let needed = result.fixed_shape().map(|shape| shape.iter().fold(1, |n: u64, &size| n.saturating_mul(size as u64)));
+    require(needed.map(|count| result.dtype.bytes(count)) == Some(held), "holds the wrong number of bytes for its type")
+}
+
+fn map(op: ScalarOp, inputs: &[&TensorType], result: &TensorType) -> Outcome {
+    require(inputs.len() == op.arity(), ARITY)?;
+    require(inputs.iter().all(|ty| ty.shape == result.shape), "needs operands in the result's shape")?;
+    let (first, to) = (inputs[0].dtype, result.dtype);
+    let all_are = |inputs: &[&TensorType], dtype| inputs.iter().all(|ty| ty.dtype == dtype);
+    let typed = match op {
+        ScalarOp::Cast => true,
+        ScalarOp::Narrow => first == DType::F32 && to.is_half(),
+        ScalarOp::Bitcast => first.bits() == to.bits(),
+        ScalarOp::Select => first == DType::Bool && all_are(&inputs[1..], to),
+        ScalarOp::Not | ScalarOp::And | ScalarOp::Or | ScalarOp::Xor => !to.is_float() && all_are(inputs, to),
+        ScalarOp::ShiftLeft | ScalarOp::ShiftRight => to.is_integer() && all_are(inputs, to),
+        _ if op.is_comparison() => to == DType::Bool && all_are(inputs, first),
+        _ => all_are(inputs, to) && (to.is_float() || !op.is_float_function()),
+    };
+    require(typed, "is not defined on these element types")
+}

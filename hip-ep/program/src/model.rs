@@ -1,0 +1,176 @@
+//! A compiled graph: kernel sources, and the steps that launch them.
+//!
+//! Every size is an expression over symbols. Inputs' shapes bind the first symbols and steps bind the rest, so a
+//! program serves every shape. Kernels see buffers that are aligned to 16 bytes; an empty one still has an address.
+
+use hip_ep_ir::{Data, Expr, Symbol, TensorType};
+use serde::{Deserialize, Serialize};
+
+use crate::Target;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub target: Target,
+    /// Each dimension is a constant or one symbol. A symbol's first appearance binds it; the rest must agree.
+    pub inputs: Vec<Port>,
+    /// Each is allocated by exactly one segment, outside any branch or loop, where its shape is known.
+    pub outputs: Vec<Port>,
+    pub symbol_count: u32,
+    /// The number of [`Buffer::Held`] slots.
+    pub held_count: usize,
+    pub constants: Vec<Constant>,
+    /// Text that goes before each kernel's source.
+    pub prelude: String,
+    pub kernels: Vec<KernelSource>,
+    /// Run once, in order, at load, to compute the constants that have no data. They use only constants and no
+    /// symbol. A constant that no later launch and no step uses is freed at once, so that loading holds little
+    /// more than the packed weights.
+    pub prepare: Vec<Launch>,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub ty: TensorType,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Constant {
+    /// The model's name for it; empty for most that are computed.
+    pub name: String,
+    /// Of a fixed shape.
+    pub ty: TensorType,
+    /// Absent when a launch of [`Program::prepare`] writes it. Never a splat. Stored apart from the program.
+    #[serde(skip)]
+    pub data: Option<Data>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct KernelSource {
+    /// The `extern "C"` entry point: a few words on what it does, then a hash of the source.
+    pub name: String,
+    /// HIP C++ that needs the program's prelude and nothing else.
+    pub source: String,
+    /// Threads in a workgroup, all along x.
+    pub threads: u32,
+    /// Shared memory to ask for at launch, beyond what the kernel declares.
+    pub shared_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Buffer {
+    Input(usize),
+    Output(usize),
+    Constant(usize),
+    /// Lives within one segment, in the arena, from the first launch that names it to the last.
+    /// The number is its position in [`Segment::temporaries`].
+    Temporary(usize),
+    /// Outlives a segment: a counted reference to pooled memory, or after a move to any buffer but a temporary.
+    Held(usize),
+}
+
+impl Buffer {
+    /// Whether the address may change from run to run, so that kernels must read it from the parameter block.
+    pub fn is_indirect(self) -> bool {
+        matches!(self, Self::Input(_) | Self::Output(_) | Self::Held(_))
+    }
+}
+
+/// A kernel's argument. Each is one device pointer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Argument {
+    /// The buffer's address or, if it [is indirect](Buffer::is_indirect), the address of 8 bytes that hold it.
+    Buffer(Buffer),
+    /// The address of these values as consecutive 64-bit integers.
+    Sizes(Vec<Expr>),
+    /// The address of the run's 32-bit fault flag: zero at the start, and set to a [`Fault`] by a kernel.
+    Fault,
+}
+
+/// Why a kernel failed a run. It carries on without touching memory out of range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    IndexOutOfRange = 1,
+    LengthOutOfRange = 2,
+}
+
+impl Fault {
+    /// The message for a non-zero fault flag.
+    pub fn describe(flag: u32) -> &'static str {
+        match flag {
+            1 => "an index is out of range",
+            2 => "a sequence length is negative or past the end of its cache",
+            _ => "a kernel reported an unknown fault",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The first whose condition is non-zero runs. If there is none, nothing does.
+    pub variants: Vec<Variant>,
+    /// The names of the ONNX nodes fused into it.
+    pub nodes: Vec<String>,
+    /// The arithmetic that it must do, and the bytes that it must move.
+    pub flops: Expr,
+    pub bytes: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variant {
+    pub condition: Expr,
+    /// A position in [`Program::kernels`].
+    pub kernel: usize,
+    /// Workgroups along x. Zero skips the launch; more than this is harmless, so it may be rounded up.
+    pub workgroups: Expr,
+    pub arguments: Vec<Argument>,
+}
+
+/// Launches whose sizes are all known before the first of them, and which replay as one device graph.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Segment {
+    /// Outputs and held buffers to allocate first. Allocating a held slot drops what it held.
+    pub allocations: Vec<Allocation>,
+    /// The size in bytes of each [`Buffer::Temporary`].
+    pub temporaries: Vec<Expr>,
+    pub launches: Vec<Launch>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Allocation {
+    pub buffer: Buffer,
+    pub bytes: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// Fails the run with `message` unless `condition` is non-zero. Each `{}` shows the next of `values`.
+    Check {
+        condition: Expr,
+        message: String,
+        values: Vec<Expr>,
+    },
+    Run(Segment),
+    /// Waits for the device, fails if a kernel has, and binds each symbol to the next 64-bit integer in `buffer`,
+    /// which is not a temporary. A negative value for a symbol that is not signed fails the run.
+    Read {
+        buffer: Buffer,
+        symbols: Vec<Symbol>,
+    },
+    /// Evaluates all the expressions, then binds the symbols.
+    Bind(Vec<(Symbol, Expr)>),
+    /// Reads all the sources, then makes each held slot refer to its source. No bytes are copied.
+    Move(Vec<(usize, Buffer)>),
+    /// Drops what these held slots refer to. Whatever is still held is dropped when the run ends.
+    Release(Vec<usize>),
+    If {
+        condition: Expr,
+        then: Vec<Step>,
+        otherwise: Vec<Step>,
+    },
+    While {
+        condition: Expr,
+        body: Vec<Step>,
+    },
+}
