@@ -3,7 +3,7 @@
 //! In index expressions, variable `i<k>` is coordinate `k` of the result unless an operator says otherwise.
 
 use crate::names::named_enum;
-use crate::{Data, Expr, OnnxOp, Symbol};
+use crate::{DType, Data, Expr, OnnxOp, Scalar, Symbol};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -181,6 +181,30 @@ named_enum! {
         Product = "product",
         Max = "max",
         Min = "min",
+    }
+}
+
+impl Combine {
+    pub fn op(self) -> ScalarOp {
+        match self {
+            Self::Sum => ScalarOp::Add,
+            Self::Product => ScalarOp::Mul,
+            Self::Max => ScalarOp::Max,
+            Self::Min => ScalarOp::Min,
+        }
+    }
+
+    /// The result of folding no elements.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        let largest = (u64::MAX >> (64 - dtype.bits() + u32::from(dtype.is_signed_integer()))) as i64;
+        match self {
+            Self::Sum => 0.into(),
+            Self::Product => 1.into(),
+            Self::Max if dtype.is_float() => f64::NEG_INFINITY.into(),
+            Self::Min if dtype.is_float() => f64::INFINITY.into(),
+            Self::Max => if dtype.is_signed_integer() { !largest } else { 0 }.into(),
+            Self::Min => largest.into(),
+        }
     }
 }
 

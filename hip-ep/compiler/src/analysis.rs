@@ -1,0 +1,89 @@
+//! Facts about primitives that several passes need.
+
+use std::collections::HashMap;
+
+use hip_ep_ir::{Data, Expr, Graph, Node, Op, ScalarOp, ValueId};
+
+/// Whether each element of the result comes from exactly one element of each operand, and the other way round.
+pub fn is_one_to_one(op: &Op) -> bool {
+    matches!(op, Op::Map(_) | Op::Reshape | Op::Transpose(_) | Op::Refine | Op::Materialize)
+}
+
+/// Whether the node only converts to a type at least as wide, which is cheaper to repeat than to store.
+pub fn is_widening(graph: &Graph, node: &Node) -> bool {
+    let dtype = |value: ValueId| graph.tensor(value).dtype;
+    node.op == Op::Map(ScalarOp::Cast) && dtype(node.outputs[0]).bits() > dtype(node.inputs[0]).bits()
+}
+
+/// Where a view, or a one-to-one operator, reads its operand for the result's element at `at`.
+pub fn source_coordinates(op: &Op, at: &[Expr], result: &[Expr], source: &[Expr]) -> Vec<Expr> {
+    match op {
+        Op::Reshape => Expr::reshape(at, result, source),
+        Op::View(index) => index.iter().map(|expr| expr.at(at)).collect(),
+        Op::Transpose(permutation) => {
+            let mut coordinates = at.to_vec();
+            permutation.iter().zip(at).for_each(|(&axis, at)| coordinates[axis] = at.clone());
+            coordinates
+        }
+        _ => at.to_vec(),
+    }
+}
+
+/// Where a one-to-one operator puts its operand's element at `at`.
+pub fn result_coordinates(op: &Op, at: &[Expr], result: &[Expr], source: &[Expr]) -> Vec<Expr> {
+    match op {
+        Op::Reshape => Expr::reshape(at, source, result),
+        Op::Transpose(permutation) => permutation.iter().map(|&axis| at[axis].clone()).collect(),
+        _ => at.to_vec(),
+    }
+}
+
+/// The offset of the element at coordinates `i0, i1, …` in a row-major tensor.
+pub fn row_major(shape: &[Expr]) -> Expr {
+    Expr::offset(&Expr::coordinates(shape), shape)
+}
+
+/// Whether neither the node's sizes nor its expressions depend on a symbol.
+pub fn is_static(graph: &Graph, node: &Node) -> bool {
+    let fixed = |&value: &ValueId| graph.tensor(value).fixed_shape().is_some();
+    node.outputs.iter().all(fixed)
+        && node.op.clone().exprs_mut().iter().all(|expr| expr.symbols().is_empty())
+        && node.regions.iter().flat_map(|region| &region.nodes).all(|inner| is_static(graph, inner))
+}
+
+/// The values that depend on no input and no symbol, and so can be computed once, at load.
+#[derive(Default)]
+pub struct Constants {
+    /// The bytes that each may take in memory without expanding what it is computed from.
+    allowance: HashMap<ValueId, u64>,
+}
+
+impl Constants {
+    /// Takes in the next node, in running order.
+    pub fn note(&mut self, graph: &Graph, node: &Node) {
+        let sources: Option<Vec<u64>> = node.inputs.iter().map(|input| self.allowance.get(input).copied()).collect();
+        let Some(sources) = sources.filter(|_| node.regions.is_empty() && is_static(graph, node)) else { return };
+        for &output in &node.outputs {
+            let ty = graph.tensor(output);
+            let allowance = match node.op {
+                Op::Constant(Data::Splat(_)) => 0,
+                // Half weights may be widened once and for all; quantised ones must stay as they are.
+                Op::Constant(_) | Op::Materialize | Op::Reduce { .. } | Op::Contract => {
+                    ty.bytes().eval(&[]) as u64 * if ty.dtype.is_half() { 2 } else { 1 }
+                }
+                _ => sources.iter().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes)),
+            };
+            self.allowance.insert(output, allowance);
+        }
+    }
+
+    pub fn contains(&self, value: ValueId) -> bool {
+        self.allowance.contains_key(&value)
+    }
+
+    /// Whether the value is constant, and storing it takes little more memory than storing its sources.
+    pub fn is_worth_storing(&self, graph: &Graph, value: ValueId) -> bool {
+        let bytes = || graph.tensor(value).bytes().eval(&[]) as u64;
+        self.allowance.get(&value).is_some_and(|&allowance| bytes() <= allowance.saturating_add(allowance / 4))
+    }
+}

@@ -1,0 +1,204 @@
+//! The state of one kernel's text while it is written: lines, scopes, and the names of index variables.
+//!
+//! A thread may handle a few neighbouring elements at once, its *lanes*. The lane is one more index variable, so
+//! the simplifier shows which accesses are contiguous, and which values are the same for all lanes.
+
+use std::collections::{BTreeSet, HashMap};
+
+use hip_ep_ir::{DType, Expr, ValueId};
+
+use super::Fused;
+use super::scalar::compute_type;
+
+/// A value in generated code.
+#[derive(Clone)]
+pub struct Local {
+    /// An expression; if it varies, in terms of the lane `l`.
+    pub text: String,
+    pub varies: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Lanes {
+    variable: usize,
+    width: i64,
+}
+
+/// A load or a store.
+pub struct Access {
+    pub address: Expr,
+    /// Whether its lanes had to go to memory one by one.
+    pub scattered: bool,
+}
+
+pub struct Emitter<'k, 'g> {
+    pub fused: &'k Fused<'g>,
+    pub(super) text: String,
+    indent: usize,
+    temporaries: usize,
+    /// The name of each index variable in scope.
+    pub(super) variables: Vec<String>,
+    /// What has been computed, by scope.
+    computed: Vec<HashMap<(ValueId, Vec<Expr>), Local>>,
+    /// The results of reductions and contractions, which the kernel's own structure computes.
+    pub bound: HashMap<ValueId, Local>,
+    /// Absent where a thread handles one element, and inside a loop over lanes.
+    lanes: Option<Lanes>,
+    pub(super) in_lane: bool,
+    /// The values that the host computes for the kernel.
+    pub(super) sizes: Vec<Expr>,
+    /// Upper bounds on intermediate indices.
+    pub(super) magnitudes: BTreeSet<Expr>,
+    pub(super) faults: bool,
+    pub accesses: Vec<Access>,
+}
+
+impl<'k, 'g> Emitter<'k, 'g> {
+    pub fn new(fused: &'k Fused<'g>) -> Self {
+        Self {
+            fused,
+            text: String::new(),
+            indent: 1,
+            temporaries: 0,
+            variables: Vec::new(),
+            computed: vec![HashMap::new()],
+            bound: HashMap::new(),
+            lanes: None,
+            in_lane: false,
+            sizes: Vec::new(),
+            magnitudes: BTreeSet::new(),
+            faults: false,
+            accesses: Vec::new(),
+        }
+    }
+
+    pub fn line(&mut self, line: impl AsRef<str>) {
+        self.text.extend(std::iter::repeat_n("  ", self.indent).chain([line.as_ref(), "\n"]));
+    }
+
+    /// Writes `head {`, the body, and `}tail`.
+    pub fn braces<T>(&mut self, head: &str, tail: &str, body: impl FnOnce(&mut Self) -> T) -> T {
+        self.line(format!("{head} {{").trim_start());
+        self.indent += 1;
+        let result = self.scope(body);
+        self.indent -= 1;
+        self.line(format!("}}{tail}"));
+        result
+    }
+
+    /// Forgets afterwards the variables, lanes and values that `body` introduces.
+    pub fn scope<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
+        let (variables, lanes) = (self.variables.len(), self.lanes);
+        self.computed.push(HashMap::new());
+        let result = body(self);
+        self.computed.pop();
+        self.variables.truncate(variables);
+        self.lanes = lanes;
+        result
+    }
+
+    pub fn temporary(&mut self) -> String {
+        self.temporaries += 1;
+        format!("t{}", self.temporaries)
+    }
+
+    /// Makes the `Index` called `name`, which lies in `0..extent`, usable in expressions.
+    pub fn variable(&mut self, name: impl Into<String>, extent: impl Into<Expr>) -> Expr {
+        self.variables.push(name.into());
+        Expr::var(self.variables.len() - 1, &extent.into())
+    }
+
+    /// Handles `width` elements at once for the rest of the scope, and returns the lane.
+    pub fn lanes(&mut self, width: i64) -> Expr {
+        self.lanes = (width > 1).then_some(Lanes { variable: self.variables.len(), width });
+        self.variable("l", width)
+    }
+
+    pub fn width(&self) -> i64 {
+        self.lanes.map_or(1, |lanes| lanes.width)
+    }
+
+    /// Whether `expr` differs between lanes that are being handled together.
+    pub fn varies(&self, expr: &Expr) -> bool {
+        self.lanes.is_some_and(|lanes| expr.uses_var(lanes.variable))
+    }
+
+    /// The address of lane 0, if the lanes are contiguous in memory and aligned for one access.
+    pub fn vector_start(&self, address: &Expr, dtype: DType) -> Option<Expr> {
+        let Lanes { variable, width } = self.lanes?;
+        let start = address - Expr::var(variable, &width.into());
+        let alignment = width.min((128 / dtype.bits()).into());
+        (!start.uses_var(variable) && super::divisible(&start, alignment)).then_some(start)
+    }
+
+    pub fn recall(&self, value: ValueId, at: &[Expr]) -> Option<Local> {
+        let key = (value, at.to_vec());
+        self.bound.get(&value).or_else(|| self.computed.iter().rev().find_map(|scope| scope.get(&key))).cloned()
+    }
+
+    pub fn remember(&mut self, value: ValueId, at: &[Expr], local: Local) {
+        if let Some(scope) = self.computed.last_mut() {
+            scope.insert((value, at.to_vec()), local);
+        }
+    }
+
+    /// Writes a statement, once for each lane if it `varies`.
+    pub fn statement(&mut self, varies: bool, statement: &str) {
+        match self.lanes {
+            Some(Lanes { width, .. }) if varies => self.line(format!("LANES({width}) {statement}")),
+            _ => self.line(statement),
+        }
+    }
+
+    /// Declares a local, with no value yet.
+    pub fn declare(&mut self, dtype: DType, varies: bool) -> Local {
+        let (name, ty) = (self.temporary(), compute_type(dtype));
+        match self.lanes {
+            Some(Lanes { width, .. }) if varies => {
+                self.line(format!("{ty} {name}[{width}];"));
+                Local { text: format!("{name}[l]"), varies }
+            }
+            _ => {
+                self.line(format!("{ty} {name};"));
+                Local { text: name, varies: false }
+            }
+        }
+    }
+
+    pub fn assign(&mut self, local: &Local, value: &str) {
+        self.statement(local.varies, &format!("{} = {value};", local.text));
+    }
+
+    /// Declares a local that holds `value`.
+    pub fn define(&mut self, dtype: DType, varies: bool, value: &str) -> Local {
+        if varies && self.lanes.is_some() {
+            let local = self.declare(dtype, true);
+            self.assign(&local, value);
+            return local;
+        }
+        let name = self.temporary();
+        self.line(format!("const {} {name} = {value};", compute_type(dtype)));
+        Local { text: name, varies: false }
+    }
+
+    /// Computes a value lane by lane, for control flow that differs between lanes.
+    pub fn per_lane(&mut self, dtype: DType, compute: impl FnOnce(&mut Self) -> Local) -> Local {
+        let result = self.declare(dtype, true);
+        self.braces(&format!("LANES({})", self.width()), "", |e| {
+            (e.lanes, e.in_lane) = (None, true);
+            let value = compute(e);
+            e.assign(&result, &value.text);
+            e.in_lane = false;
+        });
+        result
+    }
+}
+
+impl Access {
+    /// Whether a step of the coordinate `variable` goes to the next element in memory, for typical sizes.
+    pub fn follows(&self, variable: &Expr) -> bool {
+        let symbols = vec![48; self.address.symbols().last().map_or(0, |symbol| symbol.id as usize + 1)];
+        let stepped: Vec<i64> = (0..64).map(|id| variable.uses_var(id).into()).collect();
+        self.address.eval_at(&symbols, &stepped).abs_diff(self.address.eval(&symbols)) == 1
+    }
+}

@@ -1,0 +1,112 @@
+//! From a fused graph to a program: the source of each kernel, and the steps that launch them.
+
+mod contract;
+mod emitter;
+mod index;
+mod pointwise;
+mod rows;
+mod scalar;
+mod schedule;
+mod source;
+mod tiles;
+mod values;
+
+use std::collections::HashMap;
+
+use hip_ep_ir::{Expr, Graph, Kernel, KernelKind, Node, Op, TensorType, ValueId};
+use hip_ep_program::{Buffer, Target, Vendor};
+
+pub(crate) use schedule::generate;
+use source::Generated;
+
+use crate::Error;
+
+/// The text that every kernel for this target starts with.
+fn prelude(target: &Target) -> String {
+    let platform = match target.vendor() {
+        Vendor::Amd => include_str!("../kernels/amd.hip"),
+        Vendor::Nvidia => include_str!("../kernels/nvidia.hip"),
+    };
+    [include_str!("../kernels/types.hip"), platform, include_str!("../kernels/common.hip")].concat()
+}
+
+/// A kernel node, with all that generating its source needs.
+struct Fused<'g> {
+    graph: &'g Graph,
+    target: &'g Target,
+    node: &'g Node,
+    kernel: &'g Kernel,
+    definitions: HashMap<ValueId, &'g Node>,
+    /// The buffers of its operands, then those of its results.
+    buffers: Vec<Buffer>,
+}
+
+impl<'g> Fused<'g> {
+    fn new(graph: &'g Graph, target: &'g Target, node: &'g Node, kernel: &'g Kernel, buffers: Vec<Buffer>) -> Self {
+        let defined = |inner: &'g Node| inner.outputs.iter().map(move |&output| (output, inner));
+        let definitions = node.regions[0].nodes.iter().flat_map(defined).collect();
+        Self { graph, target, node, kernel, definitions, buffers }
+    }
+
+    fn nodes(&self) -> &'g [Node] {
+        &self.node.regions[0].nodes
+    }
+
+    fn ty(&self, value: ValueId) -> &'g TensorType {
+        self.graph.tensor(value)
+    }
+
+    /// The types of its operands, then those of its results.
+    fn buffer_types(&self) -> impl Iterator<Item = &'g TensorType> {
+        self.node.inputs.iter().chain(&self.node.outputs).map(|&value| self.graph.tensor(value))
+    }
+
+    /// The position of the operand that a value in the region stands for.
+    fn operand(&self, value: ValueId) -> Option<usize> {
+        self.node.regions[0].arguments.iter().position(|&argument| argument == value)
+    }
+
+    /// The most elements that a thread should handle at once: 16 bytes of the bulkiest buffers.
+    fn widest_vector(&self) -> i64 {
+        if self.buffer_types().any(|ty| ty.dtype.bits() <= 16) { 8 } else { 4 }
+    }
+
+    /// The arithmetic that it must do.
+    fn flops(&self) -> Expr {
+        Expr::sum(self.nodes().iter().filter_map(|node| match &node.op {
+            Op::Map(op) if !op.is_conversion() => Some(self.ty(node.outputs[0]).count()),
+            Op::Reduce { .. } => Some(self.ty(node.inputs[0]).count()),
+            Op::Contract => Some(self.ty(node.outputs[0]).count() * &self.ty(node.inputs[0]).shape[2] * 2),
+            _ => None,
+        }))
+    }
+
+    /// Its variants, of which the first whose condition holds runs.
+    fn generate(&self) -> Result<Vec<Generated>, Error> {
+        let anchors: Vec<&Node> =
+            self.nodes().iter().filter(|node| matches!(node.op, Op::Reduce { .. } | Op::Contract)).collect();
+        match (self.kernel.kind, self.kernel.space.len(), &anchors[..]) {
+            _ if self.kernel.space.first().is_some_and(|extent| extent.is(0)) => Ok(Vec::new()),
+            (KernelKind::Pointwise, 1, []) => Ok(pointwise::generate(self)),
+            (KernelKind::Rows, 2, _) if anchors.iter().all(|node| node.op != Op::Contract) => Ok(rows::generate(self)),
+            (KernelKind::Anchored, 3, [node]) if node.op == Op::Contract => Ok(contract::generate(self, node)),
+            (kind, ..) => Err(Error::Unsupported(format!("'{}' is not a well-formed {kind} kernel", self.node.label))),
+        }
+    }
+}
+
+/// Those of `candidates` that can be the first whose condition holds, each with its condition. The last always holds.
+fn reachable<T>(candidates: impl IntoIterator<Item = (Expr, T)>) -> Vec<(Expr, T)> {
+    let mut kept: Vec<(Expr, T)> = candidates.into_iter().collect();
+    if let Some((condition, _)) = kept.last_mut() {
+        *condition = 1.into();
+    }
+    kept.truncate(kept.iter().position(|(condition, _)| condition.is(1)).map_or(0, |certain| certain + 1));
+    kept.retain(|(condition, _)| !condition.is(0));
+    kept
+}
+
+/// Whether `count` is a multiple of `width` whatever the symbols are.
+fn divisible(count: &Expr, width: i64) -> bool {
+    count.terms().iter().all(|term| term.coefficient % width == 0)
+}

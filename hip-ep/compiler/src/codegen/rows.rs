@@ -1,0 +1,184 @@
+//! Kernels that reduce along rows, with the maps before, between and after the reductions.
+//!
+//! A team of threads shares each row. Short rows stay in registers from the first reduction to the last store;
+//! long ones, and those whose length is dynamic, are read again for each reduction.
+
+use hip_ep_ir::{Expr, Op};
+
+use super::emitter::{Emitter, Local};
+use super::scalar::{apply, compute_type, literal};
+use super::source::{Generated, Shape};
+use super::{Fused, divisible, reachable};
+
+/// The most elements of a row that a thread keeps in registers.
+const HELD_ELEMENTS: i64 = 32;
+const HELD_STEPS: i64 = 9;
+
+#[derive(Clone, Copy)]
+struct Plan {
+    /// Whether neighbours in memory are in neighbouring rows, not columns. Lanes and threads follow them.
+    across: bool,
+    width: i64,
+    /// The threads that share a row.
+    team: i64,
+    threads: i64,
+}
+
+pub fn generate(fused: &Fused<'_>) -> Vec<Generated> {
+    let (rows, columns) = (&fused.kernel.space[0], &fused.kernel.space[1]);
+    let across = runs_across(fused);
+    let fits = |&width: &i64| width <= fused.widest_vector() && divisible(if across { rows } else { columns }, width);
+    let vectorises = |&width: &i64| {
+        let accesses = emit(fused, Plan { across, width, team: 1, threads: 32 }, false).accesses;
+        accesses.iter().filter(|access| access.scattered).count() * 2 <= accesses.len()
+    };
+    let width = [8, 4, 2].into_iter().filter(fits).find(vectorises).unwrap_or(1);
+    let (items, steps) =
+        if across { (rows.div_floor(width), columns.clone()) } else { (rows.clone(), columns.div_floor(width)) };
+
+    // With few rows, larger teams are the only way to keep the chip busy.
+    let few = items.less_than(i64::from(fused.target.compute_units()) * if across { 128 } else { 8 });
+    let power_of_two = |steps: i64| (steps.max(1) as u64).next_power_of_two() as i64;
+    let teams: Vec<(Expr, i64)> = match (steps.as_const(), across) {
+        (Some(steps), true) if steps <= HELD_STEPS => vec![(1.into(), 1)],
+        (Some(steps), true) => {
+            vec![(few, power_of_two(steps / 4).min(32)), (1.into(), power_of_two(steps / 64).min(8))]
+        }
+        (None, true) => vec![(few, 32), (1.into(), 4)],
+        (Some(steps), false) => {
+            let thrifty = power_of_two((steps + 3) / 4).max(power_of_two(steps).min(8)).min(256);
+            vec![(few, power_of_two(steps).min(if steps > 2048 { 1024 } else { 256 })), (1.into(), thrifty)]
+        }
+        (None, false) => vec![(steps.at_least(512), 256), (1.into(), 32)],
+    };
+    let mut teams = reachable(teams);
+    teams.dedup_by(|later, earlier| {
+        let same = later.1 == earlier.1;
+        if same {
+            earlier.0 = earlier.0.or(&later.0);
+        }
+        same
+    });
+    let variant = |(condition, team): (Expr, i64)| {
+        let plan = Plan { across, width, team, threads: team.max(if across { 256 } else { 128 }) };
+        let shape = Shape::new("rows", plan.threads, items.div_ceil(plan.threads / team));
+        emit(fused, plan, true).finish(Shape { condition, ..shape })
+    };
+    teams.into_iter().map(variant).collect()
+}
+
+fn runs_across(fused: &Fused<'_>) -> bool {
+    let probe = emit(fused, Plan { across: false, width: 1, team: 1, threads: 32 }, false);
+    // Its variables are the row, the unused lane, and the column.
+    let (row, column) = (Expr::var(0, &2.into()), Expr::var(2, &2.into()));
+    let per_element =
+        || probe.accesses.iter().filter(|access| access.address.uses_var(0) && access.address.uses_var(2));
+    per_element().filter(|access| access.follows(&row)).count()
+        > per_element().filter(|access| access.follows(&column)).count()
+}
+
+/// A column that each thread of a team visits.
+struct Step {
+    column: Expr,
+    /// The name of the flag that is false for threads past the row's end, which repeat its last column.
+    inside: Option<String>,
+}
+
+struct Rows {
+    plan: Plan,
+    lane: Expr,
+    /// The number of columns, in units of what a thread handles at once.
+    length: Expr,
+    /// The steps, if they are written out; else each pass over the row is a loop.
+    held: Option<Vec<Step>>,
+}
+
+impl Rows {
+    fn column(&self, step: Expr) -> Expr {
+        if self.plan.across { step } else { step * self.plan.width + &self.lane }
+    }
+
+    fn hold(&mut self, e: &mut Emitter<'_, '_>, length: i64) {
+        let team = self.plan.team;
+        let step = |first: i64| {
+            if team == 1 {
+                return Step { column: self.column(first.into()), inside: None };
+            }
+            let (name, left) = (e.temporary(), team.min(length - first));
+            e.line(format!("const Index {name} = least<Index>(member, {});", left - 1));
+            let column = self.column(e.variable(name, left) + first);
+            Step { column, inside: (left < team).then(|| format!("member < {left}")) }
+        };
+        self.held = Some((0..length).step_by(team as usize).map(step).collect());
+    }
+
+    fn sweep(&self, e: &mut Emitter<'_, '_>, mut visit: impl FnMut(&mut Emitter<'_, '_>, &Step)) {
+        if let Some(steps) = &self.held {
+            return steps.iter().for_each(|step| visit(e, step));
+        }
+        let head = format!("for (Index step = member; step < {}; step += {})", e.index(&self.length), self.plan.team);
+        e.braces(&head, "", |e| {
+            let column = self.column(e.variable("step", &self.length));
+            visit(e, &Step { column, inside: None });
+        });
+    }
+}
+
+fn emit<'k, 'g>(fused: &'k Fused<'g>, plan: Plan, may_hold: bool) -> Emitter<'k, 'g> {
+    let Plan { across, width, team, threads } = plan;
+    let (row_width, column_width) = if across { (width, 1) } else { (1, width) };
+    let (items, teams) = (fused.kernel.space[0].div_floor(row_width), threads / team);
+    // The distance between threads of one team.
+    let stride = if across { teams } else { 1 };
+
+    let mut e = Emitter::new(fused);
+    let bound = e.index(&items);
+    e.line(format!("const i64 first = (i64)workgroup_id() * {teams};"));
+    e.line(format!("if (first >= {bound}) return;"));
+    e.line(format!("const Index member = thread_id() / {stride} % {team};"));
+    e.line(format!("const Index wanted = (Index)first + thread_id() / {} % {teams};", if across { 1 } else { team }));
+    e.line(format!("const bool live = wanted < {bound};"));
+    e.line(format!("const Index item = live ? wanted : {bound} - 1;"));
+    let (item, lane) = (e.variable("item", items), e.lanes(width));
+    let row = if across { item * width + &lane } else { item };
+    let mut rows = Rows { plan, lane, length: fused.kernel.space[1].div_floor(column_width), held: None };
+    let most_steps = if across { HELD_STEPS } else { (HELD_ELEMENTS / width).min(HELD_STEPS) };
+    if let Some(length) = rows.length.as_const().filter(|&length| may_hold && length <= most_steps * team) {
+        rows.hold(&mut e, length);
+    }
+
+    for node in fused.nodes() {
+        let Op::Reduce { combine, .. } = node.op else { continue };
+        let (source, dtype) = (fused.ty(node.inputs[0]), fused.ty(node.outputs[0]).dtype);
+        let (kept, reduced) = source.shape.split_at(fused.ty(node.outputs[0]).rank());
+        let total = e.declare(dtype, across);
+        e.assign(&total, &literal(dtype, combine.identity(dtype)));
+        rows.sweep(&mut e, |e, step| {
+            let value = e.value(node.inputs[0], &[row.unravel(kept), step.column.unravel(reduced)].concat());
+            let guard = step.inside.as_ref().map_or(String::new(), |inside| format!("if ({inside}) "));
+            let folded = apply(combine.op(), &[&total.text, &value.text], dtype, dtype);
+            e.statement(true, &format!("{guard}{} = {folded};", total.text));
+        });
+        if team > 1 {
+            let fold = format!("[](auto a, auto b) {{ return {}; }}", apply(combine.op(), &["a", "b"], dtype, dtype));
+            let Local { text, varies } = &total;
+            let (first, count) = if *varies { (text.replace("[l]", ""), width) } else { (format!("&{text}"), 1) };
+            e.line(format!(
+                "fold_team<{threads}, {team}, {stride}, {count}, {}>({first}, {fold});",
+                compute_type(dtype)
+            ));
+        }
+        e.bound.insert(node.outputs[0], total);
+    }
+
+    let varies_along_row = |&result: &usize| fused.kernel.stores[result].home.iter().any(|expr| expr.uses_var(1));
+    let (per_element, per_row): (Vec<usize>, Vec<usize>) = (0..fused.node.outputs.len()).partition(varies_along_row);
+    e.store(per_row, &[row.clone(), 0.into()], Some("live && member == 0"));
+    if !per_element.is_empty() {
+        rows.sweep(&mut e, |e, step| {
+            let guard = step.inside.as_ref().map_or("live".to_owned(), |inside| format!("live && {inside}"));
+            e.store(per_element.clone(), &[row.clone(), step.column.clone()], Some(&guard));
+        });
+    }
+    e
+}

@@ -1,0 +1,237 @@
+//! Gives each value a buffer and each kernel a place in the program's steps.
+
+use std::collections::{HashMap, HashSet};
+
+use hip_ep_ir::{Block, Data, Expr, Graph, Kernel, Node, Op, ValueId};
+use hip_ep_program::{Allocation, Buffer, Constant, Launch, Port, Program, Segment, Step, Target, Variant};
+
+use super::Fused;
+use super::source::LARGEST_SHORT_INDEX;
+use crate::Error;
+use crate::analysis::is_static;
+
+pub(crate) fn generate(graph: &Graph, target: &Target) -> Result<Program, Error> {
+    let port = |value: ValueId, name: String| match graph[value].ty.as_tensor() {
+        Some(ty) => Ok(Port { name, ty: ty.clone() }),
+        None => Err(Error::Unsupported(format!("'{name}' is not a tensor of known rank"))),
+    };
+    let (arguments, results) = (&graph.body.arguments, &graph.body.results);
+    let input = |(position, &value): (usize, &ValueId)| {
+        port(value, graph[value].name.clone().unwrap_or_else(|| format!("input_{position}")))
+    };
+    let program = Program {
+        target: target.clone(),
+        inputs: arguments.iter().enumerate().map(input).collect::<Result<_, _>>()?,
+        outputs: results
+            .iter()
+            .zip(&graph.output_names)
+            .map(|(&v, name)| port(v, name.clone()))
+            .collect::<Result<_, _>>()?,
+        symbol_count: graph.symbol_count,
+        held_count: 0,
+        constants: Vec::new(),
+        prelude: super::prelude(target),
+        kernels: Vec::new(),
+        prepare: Vec::new(),
+        steps: Vec::new(),
+    };
+    let mut buffers: HashMap<ValueId, Buffer> = arguments.iter().copied().zip((0..).map(Buffer::Input)).collect();
+    buffers.extend(results.iter().copied().zip((0..).map(Buffer::Output)));
+    let written: HashSet<ValueId> = graph
+        .body
+        .nodes
+        .iter()
+        .filter(|node| matches!(node.op, Op::Kernel(_)))
+        .flat_map(|node| node.outputs.clone())
+        .collect();
+    if !results.iter().all(|result| written.contains(result)) || buffers.len() != arguments.len() + results.len() {
+        return Err(unfused("an output"));
+    }
+    let mut scheduler = Scheduler { graph, program, buffers, kernels: HashMap::new() };
+    scheduler.program.steps = scheduler.block(&graph.body, &[])?;
+    Ok(scheduler.program)
+}
+
+fn unfused(what: &str) -> Error {
+    Error::Unsupported(format!("{what} is not in a kernel: the passes must end with hip-fuse"))
+}
+
+struct Scheduler<'g> {
+    graph: &'g Graph,
+    program: Program,
+    buffers: HashMap<ValueId, Buffer>,
+    /// The position in the program of each kernel, by source.
+    kernels: HashMap<String, usize>,
+}
+
+/// The steps of one block while they are gathered.
+#[derive(Default)]
+struct Steps {
+    done: Vec<Step>,
+    /// The launches since the host last had to step in.
+    segment: Segment,
+    short_indices: HashSet<Expr>,
+}
+
+impl Steps {
+    fn flush(&mut self) {
+        let segment = std::mem::take(&mut self.segment);
+        if !segment.launches.is_empty() || !segment.allocations.is_empty() {
+            self.done.push(Step::Run(segment));
+        }
+    }
+}
+
+impl Scheduler<'_> {
+    /// The steps that run a block and leave its results in the held slots `destinations`.
+    fn block(&mut self, block: &Block, destinations: &[usize]) -> Result<Vec<Step>, Error> {
+        // Stretches of kernels, and the nodes between them, are numbered; a value's last use is such a number.
+        let mut stretch = 0;
+        let number = |node: &Node| {
+            let ends = matches!(node.op, Op::Read(_) | Op::If { .. } | Op::While { .. });
+            stretch += 2 * usize::from(ends);
+            stretch - usize::from(ends)
+        };
+        let stretches: Vec<usize> = block.nodes.iter().map(number).collect();
+        let uses =
+            block.nodes.iter().zip(&stretches).flat_map(|(node, &at)| node.uses().into_iter().map(move |v| (v, at)));
+        let last_use: HashMap<ValueId, usize> = uses.chain(block.results.iter().map(|&v| (v, usize::MAX))).collect();
+
+        let mut steps = Steps::default();
+        let mut held: Vec<(usize, usize)> = Vec::new();
+        for (node, &stretch) in block.nodes.iter().zip(&stretches) {
+            let last_use = |value: ValueId| last_use.get(&value).copied().unwrap_or(stretch);
+            match &node.op {
+                Op::Constant(data @ (Data::Bytes(_) | Data::File { .. })) => {
+                    self.constant(node.outputs[0], Some(data.clone()))
+                }
+                Op::Check { condition, message, values } => steps.done.push(Step::Check {
+                    condition: condition.clone(),
+                    message: message.clone(),
+                    values: values.clone(),
+                }),
+                Op::Define(symbol, value) => steps.done.push(Step::Bind(vec![(*symbol, value.clone())])),
+                Op::Kernel(kernel) => self.kernel(node, kernel, &mut steps, |value| last_use(value) > stretch)?,
+                _ => {
+                    steps.flush();
+                    self.control(node, &mut steps.done)?;
+                    let finished: Vec<usize> =
+                        held.extract_if(.., |(_, last)| *last <= stretch).map(|(slot, _)| slot).collect();
+                    steps.done.extend((!finished.is_empty()).then_some(Step::Release(finished)));
+                }
+            }
+            for &value in &node.outputs {
+                if let Buffer::Held(slot) = self.buffers[&value] {
+                    held.push((slot, last_use(value)));
+                }
+            }
+        }
+        steps.flush();
+        steps.done.extend(self.moves(destinations, &block.results));
+        Ok(steps.done)
+    }
+
+    fn moves(&self, slots: &[usize], values: &[ValueId]) -> Option<Step> {
+        let moves: Vec<(usize, Buffer)> =
+            slots.iter().zip(values).map(|(&slot, value)| (slot, self.buffers[value])).collect();
+        (!moves.is_empty()).then_some(Step::Move(moves))
+    }
+
+    fn hold(&mut self, value: ValueId) -> usize {
+        self.buffers.insert(value, Buffer::Held(self.program.held_count));
+        self.program.held_count += 1;
+        self.program.held_count - 1
+    }
+
+    fn constant(&mut self, value: ValueId, data: Option<Data>) {
+        let (name, ty) = (self.graph[value].name.clone().unwrap_or_default(), self.graph.tensor(value).clone());
+        self.buffers.insert(value, Buffer::Constant(self.program.constants.len()));
+        self.program.constants.push(Constant { name, ty, data });
+    }
+
+    fn control(&mut self, node: &Node, steps: &mut Vec<Step>) -> Result<(), Error> {
+        let slots: Vec<usize> = node.outputs.iter().map(|&value| self.hold(value)).collect();
+        match &node.op {
+            Op::Read(symbols) => {
+                steps.push(Step::Read { buffer: self.buffers[&node.inputs[0]], symbols: symbols.clone() })
+            }
+            Op::If { condition, symbols } => {
+                let mut branch = |side: usize| -> Result<Vec<Step>, Error> {
+                    let mut steps = self.block(&node.regions[side], &slots)?;
+                    steps.push(Step::Bind(
+                        symbols.iter().map(|merged| (merged.symbol, merged.values[side].clone())).collect(),
+                    ));
+                    Ok(steps)
+                };
+                steps.push(Step::If { condition: condition.clone(), then: branch(0)?, otherwise: branch(1)? });
+            }
+            Op::While { condition, symbols } => {
+                steps.extend(self.moves(&slots, &node.inputs));
+                steps.push(Step::Bind(symbols.iter().map(|state| (state.symbol, state.first.clone())).collect()));
+                self.buffers
+                    .extend(node.regions[0].arguments.iter().copied().zip(slots.iter().copied().map(Buffer::Held)));
+                let mut body = self.block(&node.regions[0], &slots)?;
+                body.push(Step::Bind(symbols.iter().map(|state| (state.symbol, state.next.clone())).collect()));
+                steps.push(Step::While { condition: condition.clone(), body });
+            }
+            op => return Err(unfused(op.name())),
+        }
+        Ok(())
+    }
+
+    fn kernel(
+        &mut self,
+        node: &Node,
+        kernel: &Kernel,
+        steps: &mut Steps,
+        outlives: impl Fn(ValueId) -> bool,
+    ) -> Result<(), Error> {
+        let at_load = node.inputs.iter().all(|input| matches!(self.buffers[input], Buffer::Constant(_)))
+            && node.outputs.iter().all(|output| !self.buffers.contains_key(output))
+            && is_static(self.graph, node);
+        for &output in &node.outputs {
+            let bytes = self.graph.tensor(output).bytes();
+            match self.buffers.get(&output) {
+                None if at_load => self.constant(output, None),
+                None if !outlives(output) => {
+                    self.buffers.insert(output, Buffer::Temporary(steps.segment.temporaries.len()));
+                    steps.segment.temporaries.push(bytes);
+                }
+                given => {
+                    let buffer = given.copied().unwrap_or_else(|| Buffer::Held(self.hold(output)));
+                    steps.segment.allocations.push(Allocation { buffer, bytes });
+                }
+            }
+        }
+
+        let buffers = node.inputs.iter().chain(&node.outputs).map(|value| self.buffers[value]).collect();
+        let target = self.program.target.clone();
+        let fused = Fused::new(self.graph, &target, node, kernel, buffers);
+        let mut variants = Vec::new();
+        for generated in fused.generate()? {
+            for size in generated.short_indices.into_iter().filter(|size| steps.short_indices.insert(size.clone())) {
+                let message = "a tensor with dynamic dimensions reaches {} elements, past the limit of 2^31".to_owned();
+                steps.done.push(Step::Check {
+                    condition: size.less_than(LARGEST_SHORT_INDEX),
+                    message,
+                    values: vec![size],
+                });
+            }
+            let kernel = *self.kernels.entry(generated.source.source.clone()).or_insert_with(|| {
+                self.program.kernels.push(generated.source);
+                self.program.kernels.len() - 1
+            });
+            let (condition, workgroups) = (generated.condition, generated.workgroups);
+            variants.push(Variant { condition, kernel, workgroups, arguments: generated.arguments });
+        }
+
+        let mut seen = HashSet::from([""]);
+        let labels =
+            fused.nodes().iter().filter(|inner| !matches!(inner.op, Op::Constant(_))).map(|inner| &*inner.label);
+        let nodes = labels.filter(|label| seen.insert(label)).map(str::to_owned).collect();
+        let bytes = Expr::sum(fused.buffer_types().map(|ty| ty.bytes()));
+        let launches = if at_load { &mut self.program.prepare } else { &mut steps.segment.launches };
+        launches.push(Launch { variants, nodes, flops: fused.flops(), bytes });
+        Ok(())
+    }
+}

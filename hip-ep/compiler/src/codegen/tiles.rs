@@ -1,0 +1,76 @@
+//! The tile shapes of contractions, and the rule that chooses among them.
+
+use hip_ep_ir::{DType, Expr};
+use hip_ep_program::{Target, Vendor};
+
+use super::reachable;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tile {
+    pub rows: i64,
+    pub columns: i64,
+    /// The bytes of each row of an operand that one step takes.
+    pub depth_bytes: i64,
+    /// How waves divide the rows, the columns and the depth. Tiles without matrix cores have 256 threads.
+    pub waves: [i64; 3],
+    /// The steps that shared memory holds at once.
+    pub stages: i64,
+    /// Whether it is among the few that are compiled when the choice depends on dynamic sizes.
+    general: bool,
+}
+
+const fn tile(rows: i64, columns: i64, depth_bytes: i64, waves: [i64; 3], stages: i64, general: bool) -> Tile {
+    Tile { rows, columns, depth_bytes, waves, stages, general }
+}
+
+// Each table runs from the tile that reuses most to the one that spreads a small product furthest.
+
+const AMD_MATRIX: &[Tile] = &[
+    tile(128, 128, 64, [4, 2, 1], 2, true),
+    tile(128, 64, 64, [4, 1, 1], 2, false),
+    tile(64, 64, 64, [2, 2, 1], 2, true),
+    tile(32, 32, 128, [2, 2, 1], 2, false),
+    tile(16, 32, 256, [1, 2, 2], 2, true),
+];
+
+const NVIDIA_MATRIX: &[Tile] = &[
+    tile(128, 128, 128, [2, 4, 1], 3, true),
+    tile(128, 64, 128, [4, 2, 1], 3, false),
+    tile(64, 64, 128, [2, 2, 2], 4, true),
+    tile(64, 32, 256, [2, 1, 4], 4, false),
+    tile(32, 32, 256, [2, 1, 4], 4, true),
+];
+
+const REGISTERS: &[Tile] = &[
+    tile(128, 128, 64, [8, 1, 1], 2, false),
+    tile(64, 64, 64, [8, 1, 1], 2, true),
+    tile(16, 32, 256, [8, 1, 1], 2, true),
+];
+
+impl Tile {
+    pub fn threads(&self) -> i64 {
+        self.waves.iter().product::<i64>() * 32
+    }
+
+    /// The workgroups that a result of shape `[g, m, n]` takes.
+    pub fn count(&self, shape: &[Expr]) -> Expr {
+        &shape[0] * shape[1].div_ceil(self.rows) * shape[2].div_ceil(self.columns)
+    }
+}
+
+/// The tiles to compile for a result of shape `[g, m, n]`, each with the condition under which it is the choice:
+/// the largest that is mostly filled and gives most of the chip some work.
+pub fn choose(target: &Target, dtype: DType, shape: &[Expr]) -> Vec<(Expr, Tile)> {
+    let table = match target.vendor() {
+        _ if dtype.bits() == 64 => &REGISTERS[1..],
+        _ if !dtype.is_half() => REGISTERS,
+        Vendor::Amd => AMD_MATRIX,
+        Vendor::Nvidia => NVIDIA_MATRIX,
+    };
+    let fixed = shape.iter().all(|size| size.as_const().is_some());
+    let enough = i64::from(target.compute_units()) * 2 / 3;
+    reachable(table.iter().filter(|tile| fixed || tile.general).map(|&tile| {
+        let filled = shape[1].at_least(tile.rows / 2 + 1).and(shape[2].at_least(tile.columns / 2 + 1));
+        (filled.and(tile.count(shape).at_least(enough)), tile)
+    }))
+}

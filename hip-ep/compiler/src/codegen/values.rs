@@ -1,0 +1,200 @@
+//! Computes a value of the kernel's region at given coordinates, by pulling on its operands down to memory.
+
+use hip_ep_ir::{DType, Data, Expr, Node, Op, Piece, Scalar, ValueId};
+
+use super::emitter::{Access, Emitter, Local};
+use super::scalar::{apply, literal, storage_type};
+use crate::analysis::source_coordinates;
+
+/// One way for a choice to go.
+pub struct Arm {
+    pub condition: Expr,
+    /// The value to compute and where; zero if absent.
+    pub source: Option<(ValueId, Vec<Expr>)>,
+}
+
+/// A value that is only ever loaded, or zero.
+pub struct Location {
+    pub operand: usize,
+    pub address: Expr,
+    /// Where this does not hold the value is zero, and the address means nothing.
+    pub present: Expr,
+}
+
+impl Emitter<'_, '_> {
+    pub fn value(&mut self, value: ValueId, at: &[Expr]) -> Local {
+        if let Some(local) = self.recall(value, at) {
+            return local;
+        }
+        let local = match self.fused.operand(value) {
+            Some(operand) => self.load(operand, &self.fused.kernel.layouts[operand].at(at)),
+            None => self.compute(self.fused.definitions[&value], at),
+        };
+        self.remember(value, at, local.clone());
+        local
+    }
+
+    fn compute(&mut self, node: &Node, at: &[Expr]) -> Local {
+        let dtype = self.fused.ty(node.outputs[0]).dtype;
+        match &node.op {
+            Op::Constant(_) => {
+                Local { text: literal(dtype, self.literal(node.outputs[0]).unwrap_or(0.into())), varies: false }
+            }
+            Op::Iota(expr) => {
+                let expr = expr.at(at);
+                let text = if dtype.bits() == 64 { self.integer(&expr) } else { self.index(&expr) };
+                self.define(dtype, self.varies(&expr), &text)
+            }
+            Op::Map(op) => {
+                let arguments: Vec<Local> = node.inputs.iter().map(|&input| self.value(input, at)).collect();
+                let texts: Vec<&str> = arguments.iter().map(|local| &local.text[..]).collect();
+                let text = apply(*op, &texts, self.fused.ty(node.inputs[texts.len() - 1]).dtype, dtype);
+                self.define(dtype, arguments.iter().any(|local| local.varies), &text)
+            }
+            Op::Join(pieces) => self.choose(dtype, arms(node, pieces, at)),
+            Op::Gather { index, limits } => self.gather(node, index, limits, at),
+            _ => self.value(node.inputs[0], &self.through(node, at)),
+        }
+    }
+
+    /// Where a view reads its operand.
+    fn through(&self, node: &Node, at: &[Expr]) -> Vec<Expr> {
+        source_coordinates(&node.op, at, &self.fused.ty(node.outputs[0]).shape, &self.fused.ty(node.inputs[0]).shape)
+    }
+
+    /// The number that fills a value, if one does.
+    fn literal(&self, value: ValueId) -> Option<Scalar> {
+        match &self.fused.definitions.get(&value)?.op {
+            Op::Constant(Data::Splat(element)) => Scalar::decode(self.fused.ty(value).dtype, element, 0),
+            _ => None,
+        }
+    }
+
+    /// The value of the first arm whose condition holds, else of the last. Only that arm touches memory.
+    pub fn choose(&mut self, dtype: DType, arms: Vec<Arm>) -> Local {
+        let arms = super::reachable(arms.into_iter().map(|arm| (arm.condition, arm.source)));
+        let take = |e: &mut Self, source: &Option<(ValueId, Vec<Expr>)>| match source {
+            Some((value, at)) => e.value(*value, at),
+            None => Local { text: literal(dtype, 0.into()), varies: false },
+        };
+        if let [(_, only)] = &arms[..] {
+            return take(self, only);
+        }
+        let branch = |e: &mut Self| {
+            let varies = arms.iter().flat_map(|(_, source)| source).flat_map(|(_, at)| at).any(|expr| e.varies(expr));
+            let result = e.declare(dtype, varies);
+            for (position, (condition, source)) in arms.iter().enumerate() {
+                let test = if condition.is(1) { String::new() } else { format!("if ({})", e.index(condition)) };
+                let head = if position == 0 { test } else { format!("else {test}") };
+                e.braces(head.trim_end(), "", |e| {
+                    let value = take(e, source);
+                    e.assign(&result, &value.text);
+                });
+            }
+            result
+        };
+        if arms.iter().any(|(condition, _)| self.varies(condition)) {
+            self.per_lane(dtype, branch)
+        } else {
+            branch(self)
+        }
+    }
+
+    fn gather(&mut self, node: &Node, index: &[Expr], limits: &[Expr], at: &[Expr]) -> Local {
+        self.faults = true;
+        let indices: Vec<Local> = node.inputs[1..].iter().map(|&input| self.value(input, at)).collect();
+        let fetch = |e: &mut Self| {
+            e.scope(|e| {
+                let mut at = at.to_vec();
+                for (given, limit) in indices.iter().zip(limits) {
+                    let (name, bound) = (e.temporary(), e.index(limit));
+                    e.line(format!("const Index {name} = checked_index<Index>({}, {bound}, fault);", given.text));
+                    at.push(e.variable(name, limit));
+                }
+                e.value(node.inputs[0], &index.iter().map(|expr| expr.at(&at)).collect::<Vec<_>>())
+            })
+        };
+        match self.width() > 1 && indices.iter().any(|given| given.varies) {
+            true => self.per_lane(self.fused.ty(node.outputs[0]).dtype, fetch),
+            false => fetch(self),
+        }
+    }
+
+    fn load(&mut self, operand: usize, address: &Expr) -> Local {
+        let dtype = self.fused.ty(self.fused.node.inputs[operand]).dtype;
+        let (varies, start) = (self.varies(address), self.vector_start(address, dtype));
+        self.accesses.push(Access { address: address.clone(), scattered: self.in_lane || (varies && start.is_none()) });
+        let offset = self.index(start.as_ref().unwrap_or(address));
+        if start.is_none() {
+            return self.define(dtype, varies, &format!("load(in{operand}, {offset})"));
+        }
+        let local = self.declare(dtype, true);
+        self.line(format!("load({}, in{operand}, {offset});", local.text.trim_end_matches("[l]")));
+        local
+    }
+
+    /// Where a value lies in memory, if computing it takes no more than views and padding with zeros.
+    pub fn locate(&self, value: ValueId, at: &[Expr]) -> Option<Location> {
+        if let Some(operand) = self.fused.operand(value) {
+            return Some(Location { operand, address: self.fused.kernel.layouts[operand].at(at), present: 1.into() });
+        }
+        let node = self.fused.definitions[&value];
+        match &node.op {
+            Op::Reshape | Op::Transpose(_) | Op::Refine | Op::Materialize | Op::View(_) => {
+                self.locate(node.inputs[0], &self.through(node, at))
+            }
+            Op::Join(pieces) if pieces.len() == 2 && self.literal(node.inputs[1])?.to_f64().to_bits() == 0 => {
+                let Arm { condition, source } = arms(node, pieces, at).swap_remove(0);
+                let location = source.and_then(|(value, at)| self.locate(value, &at))?;
+                Some(Location { present: location.present.and(condition), ..location })
+            }
+            _ => None,
+        }
+    }
+
+    /// Computes and stores the listed results at the point `at` of the kernel's space, where `guard` holds.
+    pub fn store(&mut self, results: impl IntoIterator<Item = usize>, at: &[Expr], guard: Option<&str>) {
+        let fused = self.fused;
+        // Every load goes before the first store, which the compiler cannot always tell apart from them.
+        let compute = |result: usize| {
+            let home: Vec<Expr> = fused.kernel.stores[result].home.iter().map(|expr| expr.at(at)).collect();
+            let local = self.value(fused.node.regions[0].results[result], &home);
+            (result, fused.kernel.stores[result].layout.at(&home), local)
+        };
+        let computed: Vec<(usize, Expr, Local)> = results.into_iter().map(compute).collect();
+        let write =
+            |e: &mut Self| computed.iter().for_each(|(result, address, local)| e.write(*result, address, local));
+        match guard {
+            Some(guard) if !computed.is_empty() => self.braces(&format!("if ({guard})"), "", write),
+            _ => write(self),
+        }
+    }
+
+    fn write(&mut self, result: usize, address: &Expr, local: &Local) {
+        let dtype = self.fused.ty(self.fused.node.outputs[result]).dtype;
+        let (varies, start) = (self.varies(address), self.vector_start(address, dtype));
+        self.accesses.push(Access { address: address.clone(), scattered: varies && start.is_none() });
+        let offset = self.index(start.as_ref().unwrap_or(address));
+        if start.is_none() {
+            return self.statement(varies, &format!("store(out{result}, {offset}, {});", local.text));
+        }
+        let pack = self.pack(dtype, local);
+        self.line(format!("store_pack(out{result}, {offset}, {pack});"));
+    }
+
+    /// Gathers the lanes of a local as they lie in memory, and returns the pack's name.
+    pub fn pack(&mut self, dtype: DType, local: &Local) -> String {
+        let (name, ty) = (self.temporary(), storage_type(dtype));
+        self.line(format!("Pack<{ty}, {}> {name};", self.width()));
+        self.statement(true, &format!("{name}.at[l] = narrow<{ty}>({});", local.text));
+        name
+    }
+}
+
+fn arms(node: &Node, pieces: &[Piece], at: &[Expr]) -> Vec<Arm> {
+    let arm = |(piece, &input): (&Piece, &ValueId)| Arm {
+        condition: piece.condition.at(at),
+        source: Some((input, piece.index.iter().map(|expr| expr.at(at)).collect())),
+    };
+    pieces.iter().zip(&node.inputs).map(arm).collect()
+}

@@ -1,0 +1,288 @@
+//! Gathers primitives into kernels.
+//!
+//! Nodes are taken in order. A value either *floats*, and is computed anew inside each kernel that uses it, or is
+//! *owned* by a group, which becomes a kernel and stores the value if anything outside needs it. Views always
+//! float. A map joins the latest group that it depends on if each of its elements needs only what the same thread
+//! already holds; else it floats until something forces it into memory. Reductions and contractions start groups.
+
+mod build;
+mod group;
+mod place;
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use hip_ep_ir::{Block, Data, Expr, Graph, Node, Op, ScalarOp, ValueId};
+
+use crate::analysis::{Constants, is_one_to_one, is_widening, row_major};
+use group::Group;
+
+/// The work per element that is worth repeating wherever a value is broadcast.
+const REPEATED_COST: u32 = 8;
+/// A value that takes more nodes than this to compute goes to memory, which bounds each kernel's length.
+const MOST_FLOATING_NODES: usize = 160;
+
+pub(crate) fn run(graph: &mut Graph) {
+    let body = std::mem::take(&mut graph.body);
+    graph.body = Fuser::new(graph, &mut Constants::default(), HashMap::new()).block(body, true);
+}
+
+/// Kernels between two points at which the host must step in.
+#[derive(Default)]
+struct Epoch {
+    /// Nodes that need no kernel of this epoch, and go before them all.
+    head: Vec<Node>,
+    /// The node that ends it.
+    barrier: Option<Node>,
+}
+
+struct Fuser<'g> {
+    graph: &'g mut Graph,
+    constants: &'g mut Constants,
+    /// The primitive behind each value that is not simply a buffer.
+    definitions: HashMap<ValueId, Rc<Node>>,
+    groups: Vec<Group>,
+    owners: HashMap<ValueId, usize>,
+    /// Where in its buffer each element of an owned value goes. All other buffers are row-major.
+    layouts: HashMap<ValueId, Expr>,
+    /// Values that leave the reach of kernels, and so must be row-major.
+    escaping: HashSet<ValueId>,
+    /// Maps whose only use is to be reduced.
+    reduced_only: HashSet<ValueId>,
+    /// The last group that reduces along each value.
+    reducers: HashMap<ValueId, usize>,
+    epochs: Vec<Epoch>,
+}
+
+/// What computing some values involves, down to those that are in memory.
+#[derive(Default)]
+struct Reach {
+    leaves: Vec<ValueId>,
+    nodes: usize,
+    cost: u32,
+}
+
+impl<'g> Fuser<'g> {
+    fn new(graph: &'g mut Graph, constants: &'g mut Constants, definitions: HashMap<ValueId, Rc<Node>>) -> Self {
+        let (groups, owners, layouts, escaping, reduced_only, reducers) = Default::default();
+        let epochs = vec![Epoch::default()];
+        Self { graph, constants, definitions, groups, owners, layouts, escaping, reduced_only, reducers, epochs }
+    }
+
+    /// Each result of the outermost block gets a buffer of its own, which the caller of the program provides.
+    fn block(mut self, block: Block, outermost: bool) -> Block {
+        self.look_ahead(&block);
+        let mut results = block.results.clone();
+        let mut positions: HashMap<ValueId, Vec<usize>> = HashMap::new();
+        results.iter().enumerate().for_each(|(position, &value)| positions.entry(value).or_default().push(position));
+        // A result is settled as soon as it exists, while its producer's group is still open.
+        let mut settle = |fuser: &mut Self, values: &[ValueId]| {
+            for &value in values {
+                for (repeat, position) in positions.remove(&value).unwrap_or_default().into_iter().enumerate() {
+                    let computed = fuser.definitions.contains_key(&value) && !fuser.constants.contains(value);
+                    let shared = outermost && (repeat > 0 || !computed);
+                    results[position] = if shared { fuser.copy(value, false) } else { fuser.buffer(value) };
+                }
+            }
+        };
+        for node in block.nodes {
+            let outputs = node.outputs.clone();
+            self.node(node);
+            settle(&mut self, &outputs);
+        }
+        settle(&mut self, &block.results);
+        Block { nodes: self.into_nodes(&results), arguments: block.arguments, results }
+    }
+
+    fn look_ahead(&mut self, block: &Block) {
+        self.escaping.extend(&block.results);
+        let mut otherwise_used: HashSet<ValueId> = block.results.iter().copied().collect();
+        for node in block.nodes.iter().rev() {
+            let passes_on =
+                is_one_to_one(&node.op) && node.op != Op::Materialize && !otherwise_used.contains(&node.outputs[0]);
+            if passes_on {
+                self.reduced_only.insert(node.outputs[0]);
+            } else if !matches!(node.op, Op::Reduce { .. }) {
+                otherwise_used.extend(node.uses());
+            }
+            if matches!(node.op, Op::Read(_) | Op::If { .. } | Op::While { .. }) {
+                self.escaping.extend(node.uses());
+            }
+        }
+    }
+
+    fn node(&mut self, node: Node) {
+        match node.op {
+            Op::Check { .. } | Op::Define(..) => return self.epoch().head.push(node),
+            Op::Read(_) | Op::If { .. } | Op::While { .. } => return self.barrier(node),
+            _ => self.constants.note(self.graph, &node),
+        }
+        if matches!(node.op, Op::Constant(Data::Bytes(_) | Data::File { .. })) {
+            return self.epoch().head.push(node);
+        }
+        let (node, value) = (Rc::new(node.clone()), node.outputs[0]);
+        self.definitions.extend(node.outputs.iter().map(|&output| (output, node.clone())));
+        if !self.constants.contains(value) {
+            node.inputs.iter().for_each(|&input| self.precompute(input, &mut HashSet::new()));
+        }
+        for (position, &input) in node.inputs.iter().enumerate() {
+            if let Some(budget) = self.budget_if_repeated(&node, position) {
+                self.store_if_costly(input, budget, &mut HashSet::new());
+            }
+        }
+        match node.op {
+            Op::Reduce { .. } => self.own_reduction(&node),
+            Op::Contract => self.own_anchor(&node),
+            Op::Materialize if self.stored_layout(value, false) != Some(self.row_major(value)) => {
+                self.escaping.insert(value);
+                self.own(value);
+            }
+            Op::Map(_)
+                if !self.reduced_only.contains(&value) && !is_widening(self.graph, &node) && self.join(value) => {}
+            _ if self.reach(&node.inputs).nodes > MOST_FLOATING_NODES => self.own(value),
+            _ => {}
+        }
+    }
+
+    fn epoch(&mut self) -> &mut Epoch {
+        self.epochs.last_mut().expect("there is always an open epoch")
+    }
+
+    fn barrier(&mut self, mut node: Node) {
+        node.inputs.iter_mut().for_each(|input| *input = self.buffer(*input));
+        for region in &mut node.regions {
+            let (mut literals, mut buffers) = (HashMap::new(), HashMap::new());
+            for value in region.captures() {
+                match self.definitions.get(&value).filter(|literal| matches!(literal.op, Op::Constant(_))) {
+                    Some(literal) => literals.extend([(value, literal.clone())]),
+                    None => buffers.extend([(value, self.buffer(value))]),
+                }
+            }
+            rename(region, &buffers);
+            *region = Fuser::new(self.graph, self.constants, literals).block(std::mem::take(region), false);
+        }
+        if node.regions.is_empty() && !self.owners.contains_key(&node.inputs[0]) {
+            self.epoch().head.push(node);
+        } else {
+            self.epoch().barrier = Some(node);
+            self.epochs.push(Epoch::default());
+        }
+    }
+
+    fn row_major(&self, value: ValueId) -> Expr {
+        row_major(&self.graph.tensor(value).shape)
+    }
+
+    /// The node behind a value that is not in memory.
+    fn floating(&self, value: ValueId) -> Option<Rc<Node>> {
+        self.definitions.get(&value).filter(|_| !self.owners.contains_key(&value)).cloned()
+    }
+
+    /// A value equal to `value` that has a row-major buffer.
+    fn buffer(&mut self, value: ValueId) -> ValueId {
+        if self.floating(value).is_some() {
+            self.escaping.insert(value);
+            self.own(value);
+        }
+        match self.layouts.get(&value) {
+            Some(layout) if *layout != self.row_major(value) => self.copy(value, true),
+            _ => value,
+        }
+    }
+
+    /// A new row-major value equal to `value`. Unless it may be `constant`, every run writes it.
+    fn copy(&mut self, value: ValueId, constant: bool) -> ValueId {
+        let copy = self.graph.add_value(self.graph.tensor(value).clone(), None);
+        let node = Node::new(Op::Materialize, [value], [copy]);
+        if constant {
+            self.constants.note(self.graph, &node);
+        }
+        self.definitions.insert(copy, Rc::new(node));
+        self.escaping.insert(copy);
+        self.own(copy);
+        copy
+    }
+
+    fn reach(&self, roots: &[ValueId]) -> Reach {
+        let (mut reach, mut seen, mut pending) = (Reach::default(), HashSet::new(), roots.to_vec());
+        while let Some(value) = pending.pop() {
+            match self.floating(value) {
+                _ if !seen.insert(value) => {}
+                None => reach.leaves.push(value),
+                Some(node) => {
+                    reach.nodes += 1;
+                    reach.cost += cost(&node.op);
+                    pending.extend(&node.inputs);
+                }
+            }
+        }
+        reach
+    }
+
+    /// Moves the arithmetic on constants inside `value` to load time.
+    fn precompute(&mut self, value: ValueId, seen: &mut HashSet<ValueId>) {
+        let Some(node) = self.floating(value).filter(|_| self.constants.contains(value) && seen.insert(value)) else {
+            return;
+        };
+        let computes =
+            matches!(node.op, Op::Map(_) | Op::Gather { .. } | Op::Join(_)) && !is_widening(self.graph, &node);
+        if computes && self.constants.is_worth_storing(self.graph, value) {
+            self.own(value);
+        } else {
+            node.inputs.iter().for_each(|&input| self.precompute(input, seen));
+        }
+    }
+
+    /// If the node reads elements of this operand many times, the work per element that it can afford to repeat.
+    fn budget_if_repeated(&self, node: &Node, position: usize) -> Option<u32> {
+        let result = self.graph.tensor(node.outputs[0]);
+        let repeats = |index: &[Expr]| {
+            let used = index.iter().fold(0, |used, expr| used | expr.vars());
+            let ignored = result.shape.iter().enumerate().any(|(axis, size)| !size.is(1) && used >> axis & 1 == 0);
+            ignored || index.iter().any(|expr| expr.vars().count_ones() > 1)
+        };
+        let grows = || {
+            let source = self.graph.tensor(node.inputs[position]).count();
+            (source * 2).never_exceeds(&result.count())
+        };
+        match &node.op {
+            Op::View(index) if repeats(index) || grows() => Some(REPEATED_COST),
+            Op::Join(pieces) if repeats(&pieces[position].index) => Some(REPEATED_COST),
+            Op::Gather { .. } if position == 0 && grows() => Some(REPEATED_COST),
+            // An operand is read once for each tile along the other's rows.
+            Op::Contract if result.shape[2 - position].never_exceeds(&64.into()) => Some(REPEATED_COST),
+            Op::Contract => Some(0),
+            _ => None,
+        }
+    }
+
+    fn store_if_costly(&mut self, value: ValueId, budget: u32, seen: &mut HashSet<ValueId>) {
+        let Some(node) = self.floating(value).filter(|_| !self.constants.contains(value) && seen.insert(value)) else {
+            return;
+        };
+        if !matches!(node.op, Op::Map(_) | Op::Gather { .. }) || is_widening(self.graph, &node) {
+            node.inputs.iter().for_each(|&input| self.store_if_costly(input, budget, seen));
+        } else if self.reach(&[value]).cost > budget {
+            self.own(value);
+        }
+    }
+}
+
+/// Roughly the instructions that one element takes.
+fn cost(op: &Op) -> u32 {
+    match op {
+        Op::Map(op) if op.is_conversion() => 0,
+        Op::Map(ScalarOp::Floor | ScalarOp::Ceil | ScalarOp::Round) => 1,
+        Op::Map(ScalarOp::Div | ScalarOp::Rem | ScalarOp::Pow) => 10,
+        Op::Map(op) if op.is_float_function() => 10,
+        Op::Map(_) => 1,
+        Op::Gather { .. } => 3,
+        _ => 0,
+    }
+}
+
+fn rename(block: &mut Block, names: &HashMap<ValueId, ValueId>) {
+    let used = block.nodes.iter_mut().flat_map(|node| &mut node.inputs).chain(&mut block.results);
+    used.for_each(|value| *value = names.get(value).copied().unwrap_or(*value));
+    block.nodes.iter_mut().flat_map(|node| &mut node.regions).for_each(|region| rename(region, names));
+}

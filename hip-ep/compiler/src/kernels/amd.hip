@@ -1,0 +1,48 @@
+
+// What differs on AMD's RDNA, in wave32.
+
+#define DEVICE __attribute__((device, always_inline)) inline
+#define LAMBDA __attribute__((always_inline))
+#define SHARED __attribute__((shared))
+#define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define SHARED_BYTES(name, bytes) SHARED __attribute__((aligned(16))) char name[bytes]
+
+typedef _Float16 f16;
+
+template <typename To, typename From> DEVICE To bits_as(From value) { return __builtin_bit_cast(To, value); }
+DEVICE float from_f16(f16 value) { return value; }
+DEVICE f16 to_f16(float value) { return (f16)value; }
+
+DEVICE bf16 to_bf16(float value) {
+  const u32 bits = bits_as<u32>(value);
+  return {(u16)(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 workgroup_id() { return __builtin_amdgcn_workgroup_id_x(); }
+
+DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// Saying where an address points spares the slower flat instructions.
+template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)(__attribute__((address_space(1))) T*)address; }
+
+// The word of the lane whose number differs from this one's by the bits of MASK.
+template <int MASK> DEVICE u32 exchange_word(u32 word) {
+  if constexpr (MASK == 16) return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
+  else return __builtin_amdgcn_update_dpp(0u, word, 0x160 | MASK, 0xf, 0xf, true);
+}
+
+#define MATH_FUNCTION(name, c_name) \
+  extern "C" __attribute__((device, const)) float __ocml_##c_name##_f32(float); \
+  extern "C" __attribute__((device, const)) double __ocml_##c_name##_f64(double); \
+  DEVICE float op_##name(float x) { return __ocml_##c_name##_f32(x); } \
+  DEVICE double op_##name(double x) { return __ocml_##c_name##_f64(x); }
+#define MATH_FUNCTION_2(name, c_name) \
+  extern "C" __attribute__((device, const)) float __ocml_##c_name##_f32(float, float); \
+  extern "C" __attribute__((device, const)) double __ocml_##c_name##_f64(double, double); \
+  DEVICE float op_##name(float x, float y) { return __ocml_##c_name##_f32(x, y); } \
+  DEVICE double op_##name(double x, double y) { return __ocml_##c_name##_f64(x, y); }

@@ -1,0 +1,141 @@
+
+// Conversions between how elements are stored and how they are computed.
+
+template <typename T> DEVICE T widen(T value) { return value; }
+DEVICE float widen(f16 value) { return from_f16(value); }
+DEVICE float widen(bf16 value) { return bits_as<float>((u32)value.bits << 16); }
+
+template <typename T> struct Narrowing { DEVICE static T from(T value) { return value; } };
+template <> struct Narrowing<f16> { DEVICE static f16 from(float value) { return to_f16(value); } };
+template <> struct Narrowing<bf16> { DEVICE static bf16 from(float value) { return to_bf16(value); } };
+template <typename T, typename Wide> DEVICE T narrow(Wide value) { return Narrowing<T>::from(value); }
+
+// Memory. Offsets count elements and are never negative.
+
+DEVICE u32 as_unsigned(i32 value) { return value; }
+DEVICE u64 as_unsigned(i64 value) { return value; }
+
+// A word of N bytes, so that a pack moves as one access whatever its elements are.
+template <int N> struct Word { typedef Pack<u32, N / 4> Type; };
+template <> struct Word<2> { typedef u16 Type; };
+template <> struct Word<1> { typedef u8 Type; };
+
+template <int N, typename T> DEVICE Pack<T, N> load_pack(const T* at) {
+  const auto word = *(const typename Word<sizeof(T) * N>::Type*)at;
+  return bits_as<Pack<T, N>>(word);
+}
+
+template <typename T, typename I, int N> DEVICE void store_pack(T* base, I offset, const Pack<T, N>& pack) {
+  typedef typename Word<sizeof(T) * N>::Type Bits;
+  *(Bits*)(base + as_unsigned(offset)) = bits_as<Bits>(pack);
+}
+
+DEVICE u8 nibble(u4 pair, int half) { return pair.bits >> 4 * half & 15; }
+DEVICE i8 nibble(i4 pair, int half) { return (i8)(pair.bits << (4 - 4 * half)) >> 4; }
+
+template <typename T, typename I> DEVICE auto load(const T* base, I offset) { return widen(base[as_unsigned(offset)]); }
+template <typename I> DEVICE u8 load(const u4* base, I offset) { return nibble(base[as_unsigned(offset) / 2], offset & 1); }
+template <typename I> DEVICE i8 load(const i4* base, I offset) { return nibble(base[as_unsigned(offset) / 2], offset & 1); }
+
+template <typename Wide, int N, typename T, typename I> DEVICE void load(Wide (&lanes)[N], const T* base, I offset) {
+  const Pack<T, N> pack = load_pack<N>(base + as_unsigned(offset));
+  LANES(N) lanes[l] = widen(pack.at[l]);
+}
+
+template <typename Wide, int N, typename T, typename I> DEVICE void load_nibbles(Wide (&lanes)[N], const T* base, I offset) {
+  const Pack<T, N / 2> pack = load_pack<N / 2>(base + as_unsigned(offset) / 2);
+  LANES(N) lanes[l] = nibble(pack.at[l / 2], l % 2);
+}
+template <int N, typename I> DEVICE void load(u8 (&lanes)[N], const u4* base, I offset) { load_nibbles(lanes, base, offset); }
+template <int N, typename I> DEVICE void load(i8 (&lanes)[N], const i4* base, I offset) { load_nibbles(lanes, base, offset); }
+
+template <typename T, typename I, typename Wide> DEVICE void store(T* base, I offset, Wide value) {
+  base[as_unsigned(offset)] = narrow<T>(value);
+}
+
+// Index arithmetic. `quotient` and `residue` are for operands that are not negative.
+
+template <typename I> DEVICE I least(I a, I b) { return a < b ? a : b; }
+template <typename I> DEVICE I greatest(I a, I b) { return a < b ? b : a; }
+template <typename I> DEVICE I quotient(I a, I b) { return as_unsigned(a) / as_unsigned(b); }
+template <typename I> DEVICE I residue(I a, I b) { return as_unsigned(a) % as_unsigned(b); }
+
+template <typename I> DEVICE I floor_mod(I a, I b) {
+  const I rest = b == 0 ? 0 : a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <typename I> DEVICE I floor_div(I a, I b) { return b == 0 ? 0 : (a - floor_mod(a, b)) / b; }
+
+// An index from data, counted from the end if negative. One out of range fails the run and reads element 0.
+template <typename I, typename Given> DEVICE I checked_index(Given given, I limit, u32* fault) {
+  const u64 index = given < 0 ? (u64)given + limit : (u64)given;
+  if (index < (u64)limit) return (I)index;
+  *fault = 1;
+  return 0;
+}
+
+// Scalar functions. Integers wrap, and dividing one by zero gives zero.
+
+MATH_FUNCTIONS(MATH_FUNCTION)
+MATH_FUNCTION_2(pow, pow)
+MATH_FUNCTION_2(rem, fmod)
+
+template <typename T> DEVICE T op_add(T a, T b) { return (T)((u64)a + (u64)b); }
+template <typename T> DEVICE T op_sub(T a, T b) { return (T)((u64)a - (u64)b); }
+template <typename T> DEVICE T op_mul(T a, T b) { return (T)((u64)a * (u64)b); }
+template <typename T> DEVICE T op_neg(T a) { return op_sub((T)0, a); }
+template <typename T> DEVICE T op_abs(T a) { return a < 0 ? op_neg(a) : a; }
+template <typename T> DEVICE T op_max(T a, T b) { return a > b || a != a ? a : b; }
+template <typename T> DEVICE T op_min(T a, T b) { return a < b || a != a ? a : b; }
+
+template <typename T> DEVICE bool is_minus_one(T a) { return a < 0 && a == (T)-1; }
+template <typename T> DEVICE T op_div(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? op_neg(a) : (T)(a / b); }
+template <typename T> DEVICE T op_rem(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : (T)(a % b); }
+
+template <typename T> DEVICE T op_shift_left(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)((u64)a << b) : 0; }
+template <typename T> DEVICE T op_shift_right(T a, T b) { return (u64)b < 8 * sizeof(T) ? (T)(a >> b) : a < 0 ? (T)-1 : 0; }
+
+template <typename T> DEVICE T op_pow(T base, T exponent) {
+  if (exponent < 0) return base == 1 || is_minus_one(base) ? (exponent & 1 ? base : 1) : 0;
+  T power = 1;
+  for (; exponent != 0; exponent >>= 1, base = op_mul(base, base))
+    if (exponent & 1) power = op_mul(power, base);
+  return power;
+}
+
+// Folding across threads.
+
+template <int MASK, typename T> DEVICE T exchange(T value) {
+  if constexpr (sizeof(T) == 8) {
+    const u64 bits = bits_as<u64>(value);
+    return bits_as<T>((u64)exchange_word<MASK>(bits >> 32) << 32 | exchange_word<MASK>(bits));
+  } else if constexpr (sizeof(T) == 4) {
+    return bits_as<T>(exchange_word<MASK>(bits_as<u32>(value)));
+  } else {
+    return (T)exchange_word<MASK>(value);
+  }
+}
+
+// Folds over the lanes whose numbers differ only in the bits from FIRST up to, and not including, END.
+template <int FIRST, int END, typename T, typename Fold> DEVICE T fold_lanes(T value, Fold fold) {
+  if constexpr (FIRST < END && FIRST < 32) return fold_lanes<FIRST * 2, END, T>(fold(value, exchange<FIRST>(value)), fold);
+  else return value;
+}
+
+// Folds each of N values over a team of threads that are STRIDE apart. All the workgroup's threads must call it.
+template <int THREADS, int TEAM, int STRIDE, int N, typename T, typename Fold> DEVICE void fold_team(T* values, Fold fold) {
+  LANES(N) values[l] = fold_lanes<STRIDE, STRIDE * TEAM, T>(values[l], fold);
+  if constexpr (STRIDE * TEAM > 32) {
+    constexpr int SPAN = STRIDE * TEAM, STEP = STRIDE > 32 ? STRIDE : 32;
+    SHARED T partial[N][THREADS];
+    LANES(N) partial[l][thread_id()] = values[l];
+    barrier();
+    const u32 first = thread_id() / SPAN * SPAN + thread_id() % STEP;
+    LANES(N) {
+      values[l] = partial[l][first];
+      UNROLL for (int other = STEP; other < SPAN; other += STEP) values[l] = fold(values[l], partial[l][first + other]);
+    }
+    barrier();
+  }
+}

@@ -1,0 +1,158 @@
+
+// result[g, m, n] = sum over k of a[g, m, k] * b[g, n, k], one tile to a workgroup.
+//
+// An engine holds a tile's sums in registers and advances them by one step of the depth at a time. At the end it
+// spills them to shared memory in passes, from where threads take them row by row for the epilogue.
+
+// Half floats, on matrix cores.
+template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES, int DOWN, int RIGHT, int DEEP>
+struct MatrixEngine {
+  typedef float Sum;
+  static constexpr int ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, ROW_BYTES = DEPTH_BYTES, THREADS = 32 * DOWN * RIGHT * DEEP;
+  static constexpr int HIGH = ROWS / DOWN / 16, WIDE = COLUMNS / RIGHT / 16;
+  static constexpr int PASSES = HIGH, PASS_ROWS = 16 * DOWN, SLICES = DEEP, PITCH = COLUMNS + 8;
+
+  Sums sums[HIGH][WIDE] = {};
+  const u32 right = thread_id() / 32 % RIGHT, down = thread_id() / 32 / RIGHT % DOWN, deep = thread_id() / 32 / RIGHT / DOWN % DEEP;
+
+  DEVICE void step(const char* a, const char* b) {
+    UNROLL for (int k = 0; k < ROW_BYTES / 32 / DEEP; ++k) {
+      const u32 chunk = 2 * (k * DEEP + deep);
+      Fragment left[HIGH];
+      LANES(HIGH) left[l] = load_left<ROW_BYTES>(a, 16 * (l * DOWN + down), chunk);
+      UNROLL for (int j = 0; j < WIDE; ++j) {
+        const Fragment other = load_right<ROW_BYTES>(b, 16 * (right * WIDE + j), chunk);
+        LANES(HIGH) multiply_add((T*)nullptr, left[l], other, sums[l][j]);
+      }
+    }
+  }
+
+  DEVICE void spill(int pass, float* out) {
+    LANES(WIDE) store_sums<PITCH>(out + (deep * PASS_ROWS + 16 * down) * PITCH + 16 * (right * WIDE + l), sums[pass][l]);
+  }
+};
+
+// Every other type, in its own precision: 16 by 16 threads, each with every sixteenth row and column.
+template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES> struct RegisterEngine {
+  typedef T Sum;
+  static constexpr int ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, ROW_BYTES = DEPTH_BYTES, THREADS = 256;
+  static constexpr int HIGH = ROWS / 16, WIDE = COLUMNS / 16, DEEP = 16 / sizeof(T);
+  static constexpr int PASS_ROWS = ROWS < 32 ? ROWS : 32, PASSES = ROWS / PASS_ROWS, SLICES = 1, PITCH = COLUMNS + 8;
+
+  T sums[HIGH][WIDE] = {};
+  const u32 right = thread_id() % 16, down = thread_id() / 16;
+
+  DEVICE static Pack<T, DEEP> read(const char* tile, u32 block, u32 row, u32 chunk) {
+    return load_pack<DEEP>((const T*)(tile + 16 * block * ROW_BYTES + chunk_offset<ROW_BYTES>(row, chunk)));
+  }
+
+  DEVICE void step(const char* a, const char* b) {
+    _Pragma("unroll 2") for (int chunk = 0; chunk < ROW_BYTES / 16; ++chunk) {
+      Pack<T, DEEP> left[HIGH];
+      LANES(HIGH) left[l] = read(a, l, down, chunk);
+      UNROLL for (int j = 0; j < WIDE; ++j) {
+        const Pack<T, DEEP> other = read(b, j, right, chunk);
+        UNROLL for (int k = 0; k < DEEP; ++k) LANES(HIGH) sums[l][j] += left[l].at[k] * other.at[k];
+      }
+    }
+  }
+
+  DEVICE void spill(int pass, T* out) {
+    UNROLL for (int i = 0; i < PASS_ROWS / 16; ++i) {
+      LANES(WIDE) out[(16 * i + down) * PITCH + 16 * l + right] = sums[pass * PASS_ROWS / 16 + i][l];
+    }
+  }
+};
+
+// A chunk that a prologue has computed.
+template <typename T, int N> DEVICE void start_copy(const Pack<T, N>& source, Chunk& held, char*) { held = bits_as<Chunk>(source); }
+template <typename T, int N> DEVICE void finish_copy(Pack<T, N>*, const Chunk& held, char* destination) { *(Chunk*)destination = held; }
+
+// Brings one operand's tiles to shared memory. With ACROSS, neighbouring threads take neighbouring rows.
+template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typename Fetch> struct Feed {
+  static constexpr int CHUNKS = ROW_BYTES / 16, EACH = ROWS * CHUNKS / THREADS;
+  static_assert(EACH * THREADS == ROWS * CHUNKS, "threads must share a tile's chunks equally");
+
+  Fetch fetch;
+  Index g, first_row, last_row;
+  Chunk held[EACH];
+
+  DEVICE static u32 row(int turn) { return ACROSS ? thread_id() % ROWS : thread_id() / CHUNKS + turn * (THREADS / CHUNKS); }
+  DEVICE static u32 chunk(int turn) { return ACROSS ? thread_id() / ROWS + turn * (THREADS / ROWS) : thread_id() % CHUNKS; }
+  DEVICE static char* place(char* tile, int turn) { return tile + chunk_offset<ROW_BYTES>(row(turn), chunk(turn)); }
+
+  // Rows past the operand's end repeat its last; their sums are never stored.
+  DEVICE void start(char* tile, Index step) {
+    LANES(EACH) start_copy(fetch(g, least<Index>(first_row + row(l), last_row), step, chunk(l)), held[l], place(tile, l));
+  }
+
+  DEVICE void finish(char* tile) { LANES(EACH) finish_copy((decltype(fetch(0, 0, 0, 0))*)nullptr, held[l], place(tile, l)); }
+};
+
+// Hands each WIDTH neighbouring sums of a finished tile to `finish`.
+template <typename Engine, int WIDTH, typename Index, typename Finish>
+DEVICE void drain(Engine& engine, char* shared, Index g, Index first_row, Index first_column, Index rows, Index columns, Finish finish) {
+  typedef typename Engine::Sum Sum;
+  constexpr int ITEMS = Engine::COLUMNS / WIDTH, SLICE = Engine::PASS_ROWS * Engine::PITCH;
+  Sum* const spilled = (Sum*)shared;
+  // The loops stay rolled, so that the epilogue's code appears once.
+  _Pragma("unroll 1") for (int pass = 0; pass < Engine::PASSES; ++pass) {
+    barrier();
+    LANES(Engine::PASSES) if (l == pass) engine.spill(l, spilled);
+    barrier();
+    _Pragma("unroll 1") for (u32 at = thread_id(); at < Engine::PASS_ROWS * ITEMS; at += Engine::THREADS) {
+      const Index row = first_row + pass * Engine::PASS_ROWS + at / ITEMS, item = quotient<Index>(first_column, WIDTH) + at % ITEMS;
+      if (row >= rows || item * WIDTH >= columns) continue;
+      const Sum* const source = spilled + at / ITEMS * Engine::PITCH + at % ITEMS * WIDTH;
+      Pack<Sum, WIDTH> sums = load_pack<WIDTH>(source);
+      UNROLL for (int slice = 1; slice < Engine::SLICES; ++slice) {
+        const Pack<Sum, WIDTH> more = load_pack<WIDTH>(source + slice * SLICE);
+        LANES(WIDTH) sums.at[l] += more.at[l];
+      }
+      finish(g, row, item, sums.at);
+    }
+  }
+}
+
+template <typename Engine, int STAGES, int WIDTH, bool A_ACROSS, bool B_ACROSS, int BYTES, typename Index,
+          typename FetchA, typename FetchB, typename Finish>
+DEVICE void contract(Index groups, Index rows, Index columns, Index steps, FetchA fetch_a, FetchB fetch_b, Finish finish) {
+  constexpr int A_BYTES = Engine::ROWS * Engine::ROW_BYTES, STAGE_BYTES = A_BYTES + Engine::COLUMNS * Engine::ROW_BYTES;
+  static_assert(BYTES >= STAGES * STAGE_BYTES, "the stages must fit shared memory");
+  static_assert(BYTES >= Engine::SLICES * Engine::PASS_ROWS * Engine::PITCH * sizeof(typename Engine::Sum), "so must a pass");
+  SHARED_BYTES(shared, BYTES);
+
+  // Tiles go down bands of eight, so that those that run together share their operands in the cache.
+  const u32 down = quotient<Index>(rows + Engine::ROWS - 1, Engine::ROWS);
+  const u32 across = quotient<Index>(columns + Engine::COLUMNS - 1, Engine::COLUMNS);
+  if (workgroup_id() >= (u32)groups * down * across) return;
+  const u32 g = workgroup_id() / (down * across), tile = workgroup_id() % (down * across);
+  const u32 band = tile / (8 * across) * 8, height = least<u32>(down - band, 8), inside = tile % (8 * across);
+  const Index first_row = (Index)(band + inside % height) * Engine::ROWS, first_column = (Index)(inside / height) * Engine::COLUMNS;
+
+  Feed<Engine::ROWS, Engine::ROW_BYTES, Engine::THREADS, A_ACROSS, Index, FetchA> a{fetch_a, (Index)g, first_row, rows - 1};
+  Feed<Engine::COLUMNS, Engine::ROW_BYTES, Engine::THREADS, B_ACROSS, Index, FetchB> b{fetch_b, (Index)g, first_column, columns - 1};
+  Engine engine;
+
+  UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) {
+    char* const tiles = shared + stage * STAGE_BYTES;
+    if (stage < steps) {
+      a.start(tiles, stage), b.start(tiles + A_BYTES, stage);
+      a.finish(tiles), b.finish(tiles + A_BYTES);
+    }
+    close_copies();
+  }
+  u32 current = 0, vacant = (STAGES - 1) * STAGE_BYTES;
+  _Pragma("unroll 1") for (Index step = 0; step < steps; ++step) {
+    await_copies<STAGES - 2>();
+    barrier();
+    const bool more = step + STAGES - 1 < steps;
+    if (more) a.start(shared + vacant, step + STAGES - 1), b.start(shared + vacant + A_BYTES, step + STAGES - 1);
+    close_copies();
+    engine.step(shared + current, shared + current + A_BYTES);
+    if (more) a.finish(shared + vacant), b.finish(shared + vacant + A_BYTES);
+    vacant = current;
+    current = current + STAGE_BYTES == STAGES * STAGE_BYTES ? 0 : current + STAGE_BYTES;
+  }
+  drain<Engine, WIDTH, Index>(engine, shared, g, first_row, first_column, rows, columns, finish);
+}

@@ -1,0 +1,62 @@
+
+// 16x16x16 products on RDNA's matrix instructions, and how chunks reach shared memory there.
+
+// There is no copy from global to shared memory, so a chunk waits in registers while a step computes.
+DEVICE void start_copy(StoredChunk source, Chunk& held, char*) {
+  held = Chunk{};
+  if (source.present) held = *(const Chunk*)source.address;
+}
+DEVICE void finish_copy(StoredChunk*, const Chunk& held, char* destination) { *(Chunk*)destination = held; }
+DEVICE void close_copies() {}
+template <int IN_FLIGHT> DEVICE void await_copies() {}
+
+#define VECTOR(type, n) type __attribute__((ext_vector_type(n)))
+typedef VECTOR(float, 8) Sums;
+
+#if defined(__GFX12__)
+// Each half of the wave holds half of the depth.
+struct Fragment { Chunk part[1]; };
+DEVICE u32 first_chunk(u32 lane) { return lane / 16; }
+DEVICE u32 sum_row(u32 lane, int element) { return lane / 16 * 8 + element; }
+
+typedef VECTOR(f16, 8) HalfOperand;
+typedef VECTOR(i16, 8) BrainOperand;
+#define WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12
+#else
+// Both halves of the wave hold the whole depth.
+struct Fragment { Chunk part[2]; };
+DEVICE u32 first_chunk(u32) { return 0; }
+DEVICE u32 sum_row(u32 lane, int element) { return 2 * element + lane / 16; }
+
+typedef VECTOR(f16, 16) HalfOperand;
+typedef VECTOR(i16, 16) BrainOperand;
+#define WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
+#endif
+
+// Sixteen rows of a tile from `row`, and sixteen of its depth from chunk `chunk`.
+template <int ROW_BYTES> DEVICE Fragment load_left(const char* tile, u32 row, u32 chunk) {
+  const u32 lane = thread_id() % 32;
+  Fragment fragment;
+  LANES(sizeof(Fragment) / 16) {
+    fragment.part[l] = *(const Chunk*)(tile + row * ROW_BYTES + chunk_offset<ROW_BYTES>(lane % 16, chunk + first_chunk(lane) + l));
+  }
+  return fragment;
+}
+
+template <int ROW_BYTES> DEVICE Fragment load_right(const char* tile, u32 row, u32 chunk) {
+  return load_left<ROW_BYTES>(tile, row, chunk);
+}
+
+DEVICE void multiply_add(f16*, const Fragment& a, const Fragment& b, Sums& sums) {
+  sums = WMMA(f16)(bits_as<HalfOperand>(a), bits_as<HalfOperand>(b), sums);
+}
+
+DEVICE void multiply_add(bf16*, const Fragment& a, const Fragment& b, Sums& sums) {
+  sums = WMMA(bf16)(bits_as<BrainOperand>(a), bits_as<BrainOperand>(b), sums);
+}
+
+// Writes a 16x16 block whose rows are PITCH apart.
+template <int PITCH> DEVICE void store_sums(float* block, const Sums& sums) {
+  const u32 lane = thread_id() % 32;
+  LANES(8) block[sum_row(lane, l) * PITCH + lane % 16] = sums[l];
+}

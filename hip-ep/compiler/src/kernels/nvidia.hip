@@ -1,0 +1,51 @@
+
+// What differs on NVIDIA's GPUs, from sm_80 on.
+
+#define DEVICE __device__ __forceinline__
+#define LAMBDA
+#define SHARED __shared__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// More than 48 KB can only be asked for at launch.
+#define SHARED_BYTES(name, bytes) extern __shared__ __align__(1024) char name[]
+
+struct f16 { u16 bits; };
+
+template <typename To, typename From> DEVICE To bits_as(From value) {
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+DEVICE float from_f16(f16 value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+DEVICE f16 to_f16(float value) {
+  f16 result;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  return result;
+}
+
+DEVICE bf16 to_bf16(float value) {
+  bf16 result;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  return result;
+}
+
+DEVICE u32 thread_id() { return threadIdx.x; }
+DEVICE u32 workgroup_id() { return blockIdx.x; }
+DEVICE void barrier() { __syncthreads(); }
+
+template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)__cvta_global_to_generic(address); }
+
+// The word of the lane whose number differs from this one's by the bits of MASK.
+template <int MASK> DEVICE u32 exchange_word(u32 word) { return __shfl_xor_sync(0xffffffff, word, MASK); }
+
+#define MATH_FUNCTION(name, c_name) \
+  DEVICE float op_##name(float x) { return c_name##f(x); } \
+  DEVICE double op_##name(double x) { return c_name(x); }
+#define MATH_FUNCTION_2(name, c_name) \
+  DEVICE float op_##name(float x, float y) { return c_name##f(x, y); } \
+  DEVICE double op_##name(double x, double y) { return c_name(x, y); }

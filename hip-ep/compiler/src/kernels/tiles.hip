@@ -1,0 +1,22 @@
+
+// Operand tiles in shared memory: rows of ROW_BYTES, moved in chunks of 16 bytes.
+
+typedef Pack<u32, 4> Chunk;
+
+// Where a chunk lies. Chunks trade places from row to row, so that eight rows' chunks of one number, and eight
+// chunks in a row, each cover all the banks.
+template <int ROW_BYTES> DEVICE u32 chunk_offset(u32 row, u32 chunk) {
+  return row * ROW_BYTES + (chunk ^ (ROW_BYTES == 64 ? row / 2 % 4 : row % 8)) * 16;
+}
+
+// A chunk that lies in global memory as it is, or is all zeros if not present.
+struct StoredChunk {
+  const char* address;
+  bool present;
+};
+
+template <typename T, typename I> DEVICE StoredChunk chunk_at(const T* base, I offset, bool present) {
+  // An offset that is 32 bits even in bytes takes one register, beside a base that all threads share.
+  if constexpr (sizeof(T) == 2) return {(const char*)base + as_unsigned(offset) * 2, present};
+  else return {(const char*)(base + as_unsigned(offset)), present};
+}

@@ -1,0 +1,265 @@
+//! Builds a graph of primitives, folding on the host whatever is small and known.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use hip_ep_ir::{Block, DType, Data, Expr, Graph, Node, Op, Scalar, Symbol, TensorType, ValueId};
+
+use super::host::{self, Known};
+use super::{Decline, Result, Tensor, decline};
+
+/// Sizes longer than this get a symbol of their own.
+const LONGEST_SIZE: usize = 24;
+
+#[derive(Default)]
+pub(crate) struct Builder(RefCell<State>);
+
+#[derive(Default)]
+struct State {
+    graph: Graph,
+    block: Scope,
+    label: Arc<str>,
+    constants: HashMap<ValueId, Data>,
+    known: HashMap<ValueId, Rc<[Known]>>,
+    error: Option<Decline>,
+}
+
+/// A block being built, and what holds at its end.
+#[derive(Default)]
+struct Scope {
+    nodes: Vec<Node>,
+    checked: HashSet<Expr>,
+    equalities: Vec<(Expr, Expr)>,
+    read: HashMap<ValueId, Vec<Expr>>,
+    named: HashMap<Expr, Symbol>,
+}
+
+impl Builder {
+    pub(super) fn finish(self, arguments: Vec<ValueId>, results: Vec<ValueId>) -> (Graph, Vec<(Expr, Expr)>) {
+        let State { mut graph, block, .. } = self.0.into_inner();
+        graph.body = Block { arguments, nodes: block.nodes, results };
+        (graph, block.equalities)
+    }
+
+    pub(super) fn set_label(&self, label: Arc<str>) -> Arc<str> {
+        std::mem::replace(&mut self.0.borrow_mut().label, label)
+    }
+
+    pub(super) fn set_name(&self, tensor: Tensor<'_>, name: Option<String>) {
+        self.0.borrow_mut().graph[tensor.id].name = name;
+    }
+
+    pub(super) fn symbol_count(&self) -> u32 {
+        self.0.borrow().graph.symbol_count
+    }
+
+    /// Records a mismatch that tensor arithmetic has no way to return. The node declines for the first.
+    pub(super) fn fail(&self, reason: String) {
+        self.0.borrow_mut().error.get_or_insert(Decline(reason));
+    }
+
+    pub(super) fn take_error(&self) -> Result<()> {
+        self.0.borrow_mut().error.take().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn with_type<T>(&self, value: ValueId, read: impl FnOnce(&TensorType) -> T) -> T {
+        read(self.0.borrow().graph.tensor(value))
+    }
+
+    pub fn symbol(&self, signed: bool) -> Symbol {
+        self.0.borrow_mut().graph.fresh_symbol(signed)
+    }
+
+    /// A value that no node defines yet.
+    pub fn argument(&self, ty: TensorType) -> Tensor<'_> {
+        Tensor { b: self, id: self.0.borrow_mut().graph.add_value(ty, None) }
+    }
+
+    /// Appends a node as it is.
+    pub fn push(
+        &self,
+        op: Op,
+        inputs: &[Tensor<'_>],
+        results: Vec<TensorType>,
+        regions: Vec<Block>,
+    ) -> Vec<Tensor<'_>> {
+        let outputs: Vec<Tensor<'_>> = results.into_iter().map(|ty| self.argument(ty)).collect();
+        let ids = |tensors: &[Tensor<'_>]| tensors.iter().map(|tensor| tensor.id).collect();
+        let mut state = self.0.borrow_mut();
+        let label = state.label.clone();
+        state.block.nodes.push(Node { op, inputs: ids(inputs), outputs: ids(&outputs), regions, label });
+        outputs
+    }
+
+    /// Appends a primitive with one result, or a constant in its place if the host can work that out.
+    pub fn emit(&self, op: Op, inputs: &[Tensor<'_>], ty: TensorType) -> Tensor<'_> {
+        if ty.shape.iter().any(|size| size.as_const().is_some_and(|size| size < 0)) {
+            self.fail(format!("a tensor would have the shape of {ty}"));
+        }
+        if ty.count().is(0) {
+            return self.nothing(ty);
+        }
+        if host::is_small(&ty) {
+            let operands: Option<Vec<_>> = inputs.iter().map(|&input| Some((input.ty(), self.known(input)?))).collect();
+            if let Some(elements) = operands.and_then(|operands| host::fold(&op, &operands, &ty)) {
+                return self.elements(ty, elements);
+            }
+        }
+        self.push(op, inputs, vec![ty], Vec::new())[0]
+    }
+
+    /// A tensor that no one can read an element of.
+    pub(super) fn nothing(&self, ty: TensorType) -> Tensor<'_> {
+        self.push(Op::View(Vec::new()), &[self.scalar(ty.dtype, 0)], vec![ty], Vec::new())[0]
+    }
+
+    pub fn constant(&self, ty: TensorType, data: Data) -> Tensor<'_> {
+        let data = match (ty.count().as_const(), &data) {
+            (Some(0), _) => return self.nothing(ty),
+            (Some(1), Data::Bytes(_) | Data::File { .. }) => {
+                data.read().map(|one| Data::Splat(one.into())).unwrap_or(data)
+            }
+            _ => data,
+        };
+        let tensor = self.push(Op::Constant(data.clone()), &[], vec![ty], Vec::new())[0];
+        self.0.borrow_mut().constants.insert(tensor.id, data);
+        tensor
+    }
+
+    pub fn scalar(&self, dtype: DType, value: impl Into<Scalar>) -> Tensor<'_> {
+        self.constant(TensorType::new(dtype, []), Data::Splat(value.into().encode(dtype)))
+    }
+
+    /// A size, as a scalar on the device.
+    pub fn size(&self, dtype: DType, value: &Expr) -> Tensor<'_> {
+        self.iota(DType::I64, &[], |_| value.clone()).cast(dtype)
+    }
+
+    /// Sizes, as an `int64` vector.
+    pub fn sizes(&self, values: &[Expr]) -> Tensor<'_> {
+        let ty = TensorType::fixed(DType::I64, &[values.len() as i64]);
+        self.elements(ty, values.iter().cloned().map(Known::Int).collect())
+    }
+
+    /// A tensor of integers or booleans, each a function of its coordinates.
+    pub fn iota(&self, dtype: DType, shape: &[Expr], value: impl FnOnce(&[Expr]) -> Expr) -> Tensor<'_> {
+        self.emit(Op::Iota(value(&Expr::coordinates(shape))), &[], TensorType::new(dtype, shape))
+    }
+
+    fn elements(&self, ty: TensorType, elements: Vec<Known>) -> Tensor<'_> {
+        if let Some(scalars) = elements.iter().map(Known::as_scalar).collect::<Option<Vec<_>>>() {
+            let encoded: Vec<Vec<u8>> = scalars.iter().map(|scalar| scalar.encode(ty.dtype)).collect();
+            let data = match encoded.first() {
+                Some(first) if encoded.iter().all(|other| other == first) => Data::Splat(first.clone()),
+                _ => Data::from_scalars(ty.dtype, scalars),
+            };
+            return self.constant(ty, data);
+        }
+        let position = Expr::offset(&Expr::coordinates(&ty.shape), &ty.shape);
+        let values: Vec<Expr> = elements.iter().filter_map(Known::as_int).collect();
+        let tensor = self.push(Op::Iota(Self::pick(&values, &position)), &[], vec![ty], Vec::new())[0];
+        self.0.borrow_mut().known.insert(tensor.id, elements.into());
+        tensor
+    }
+
+    /// `values[position]`, or zero where there is no such entry.
+    pub fn pick(values: &[Expr], position: &Expr) -> Expr {
+        Expr::sum(values.iter().zip(0..).map(|(value, at): (_, i64)| position.equals(at) * value))
+    }
+
+    /// The elements of a small tensor, if the host knows them.
+    pub(super) fn known(&self, tensor: Tensor<'_>) -> Option<Rc<[Known]>> {
+        let ty = tensor.ty();
+        if ty.count().is(0) {
+            return Some(Rc::new([]));
+        }
+        let mut state = self.0.borrow_mut();
+        if !state.known.contains_key(&tensor.id) && host::is_small(&ty) {
+            let scalars = state.constants.get(&tensor.id)?.scalars(ty.dtype, ty.count().as_const()? as usize).ok()?;
+            state.known.insert(tensor.id, scalars.into_iter().map(Known::from).collect());
+        }
+        state.known.get(&tensor.id).cloned()
+    }
+
+    /// The elements of an integer tensor as expressions. Those that depend on data are read back during the run.
+    pub(super) fn ints(&self, tensor: Tensor<'_>) -> Result<Vec<Expr>> {
+        if tensor.dtype().is_float() {
+            decline!("it needs integers where the model gives {}", tensor.dtype());
+        }
+        if let Some(known) = self.known(tensor) {
+            return Ok(known.iter().filter_map(Known::as_int).collect());
+        }
+        let Some(count @ 0..=4096) = tensor.count().as_const() else {
+            decline!("a list of sizes has the type {}; its length must be fixed and small", tensor.ty());
+        };
+        let data = self.0.borrow().constants.get(&tensor.id).cloned();
+        if let Some(data) = data {
+            let scalars = data.scalars(tensor.dtype(), count as usize).map_err(|error| Decline(error.to_string()))?;
+            return Ok(scalars.into_iter().map(|scalar| scalar.to_i64().into()).collect());
+        }
+        if !self.0.borrow().block.read.contains_key(&tensor.id) {
+            let symbols: Vec<Symbol> = (0..count).map(|_| self.symbol(true)).collect();
+            self.push(Op::Read(symbols.clone()), &[tensor.cast(DType::I64)], Vec::new(), Vec::new());
+            self.0.borrow_mut().block.read.insert(tensor.id, symbols.into_iter().map(Expr::from).collect());
+        }
+        Ok(self.0.borrow().block.read[&tensor.id].clone())
+    }
+
+    /// Makes the run fail unless `condition` holds, and the node decline if it never can. Each `{}` in `message`
+    /// shows the next of `values`.
+    pub fn check(&self, condition: Expr, message: &str, values: &[&Expr]) {
+        if condition.is(0) {
+            return self
+                .fail(values.iter().fold(message.into(), |text, value| text.replacen("{}", &value.to_string(), 1)));
+        }
+        if condition.as_const().is_none() && self.0.borrow_mut().block.checked.insert(condition.clone()) {
+            let message = match &*self.0.borrow().label {
+                "" => message.to_owned(),
+                label => format!("node '{}': {message}", label.replace("{}", "{ }")),
+            };
+            let values = values.iter().map(|&value| value.clone()).collect();
+            self.push(Op::Check { condition, message, values }, &[], Vec::new(), Vec::new());
+        }
+    }
+
+    /// Demands that two sizes be equal, and returns the simpler.
+    pub fn same(&self, a: &Expr, b: &Expr, what: &str) -> Expr {
+        if a != b {
+            self.check(a.equals(b), &format!("{what} differ: {{}} and {{}}"), &[a, b]);
+            self.0.borrow_mut().block.equalities.push((a.clone(), b.clone()));
+        }
+        if b.weight() < a.weight() { b.clone() } else { a.clone() }
+    }
+
+    /// A computed value as a dimension: checked not to be negative, and named if it is long.
+    pub fn dimension(&self, size: Expr) -> Expr {
+        self.check(size.at_least(0), "a dimension would be {}", &[&size]);
+        if size.weight() <= LONGEST_SIZE && size.symbols().iter().all(|symbol| !symbol.signed) {
+            return size;
+        }
+        if !self.0.borrow().block.named.contains_key(&size) {
+            let symbol = self.symbol(false);
+            self.push(Op::Define(symbol, size.clone()), &[], Vec::new(), Vec::new());
+            self.0.borrow_mut().block.named.insert(size.clone(), symbol);
+        }
+        self.0.borrow().block.named[&size].into()
+    }
+
+    /// Collects what `build` appends into a region with these arguments. It returns the region's results, and
+    /// anything else.
+    #[expect(dead_code)]
+    pub fn region<'b, T>(
+        &'b self,
+        arguments: &[Tensor<'b>],
+        build: impl FnOnce() -> Result<(Vec<Tensor<'b>>, T)>,
+    ) -> Result<(Block, T)> {
+        let outer = std::mem::take(&mut self.0.borrow_mut().block);
+        let built = build();
+        let inner = std::mem::replace(&mut self.0.borrow_mut().block, outer);
+        let (results, rest) = built?;
+        let ids = |tensors: &[Tensor<'_>]| tensors.iter().map(|tensor| tensor.id).collect();
+        Ok((Block { arguments: ids(arguments), nodes: inner.nodes, results: ids(&results) }, rest))
+    }
+}

@@ -1,0 +1,215 @@
+//! Replaces ONNX operators with primitives. A node is supported exactly when this succeeds on it.
+
+mod builder;
+mod host;
+mod node;
+mod tensor;
+mod views;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use hip_ep_ir::{Atom, Block, Expr, Graph, Node, Op, Symbol, TensorType, Type, ValueId};
+
+pub(crate) use builder::Builder;
+pub(crate) use node::Onnx;
+pub(crate) use tensor::Tensor;
+
+use crate::{Error, ops};
+
+/// The most dimensions that a model's tensor may have. Lowering may use three times as many.
+const MAX_RANK: usize = 12;
+
+/// Why a node cannot be computed.
+#[derive(Clone, Debug)]
+pub(crate) struct Decline(pub String);
+
+pub(crate) type Result<T, E = Decline> = std::result::Result<T, E>;
+
+/// Returns a [`Decline`] with a formatted reason.
+macro_rules! decline {
+    ($($reason:tt)*) => { return Err($crate::lower::Decline(format!($($reason)*))) };
+}
+
+/// Declines unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($reason:tt)*) => { if !$condition { $crate::lower::decline!($($reason)*) } };
+}
+
+pub(crate) use {decline, ensure};
+
+/// Says for each node of the graph's body whether it lowers, and if not, why. The users of a node that does not
+/// see its results as the graph declares them.
+pub fn survey(graph: &Graph) -> Vec<Result<(), String>> {
+    let builder = Builder::default();
+    let lowering = Lowering::new(graph, &builder);
+    lowering.declare(&graph.body.arguments);
+    let verdict = |node| {
+        lowering.node(node).map_err(|Decline(reason)| {
+            lowering.declare(&node.outputs);
+            reason
+        })
+    };
+    graph.body.nodes.iter().map(verdict).collect()
+}
+
+/// The `convert-onnx-to-hip` pass.
+pub(crate) fn run(graph: &mut Graph) -> Result<(), Error> {
+    let nodes = &graph.body.nodes;
+    let is_onnx = |node: &Node| matches!(node.op, Op::Onnx(_));
+    if !nodes.iter().any(is_onnx) && nodes.iter().any(|node| !matches!(node.op, Op::Constant(_))) {
+        return Ok(());
+    }
+    let builder = Builder::default();
+    let lowering = Lowering::new(graph, &builder);
+    lowering.declare(&graph.body.arguments);
+    let input_symbols = builder.symbol_count();
+    for node in nodes {
+        lowering.node(node).map_err(|Decline(reason)| Error::Declined {
+            node: node.label.to_string(),
+            operator: node.op.name().to_owned(),
+            reason,
+        })?;
+    }
+    let ports = |values: &[ValueId]| -> Result<Vec<ValueId>, Error> {
+        let port = |&value| lowering.tensor(value).map(|tensor| tensor.id).map_err(|why| Error::Unsupported(why.0));
+        values.iter().map(port).collect()
+    };
+    let (arguments, results) = (ports(&graph.body.arguments)?, ports(&graph.body.results)?);
+    let (mut lowered, equalities) = builder.finish(arguments, results);
+    lowered.name = std::mem::take(&mut graph.name);
+    lowered.output_names = std::mem::take(&mut graph.output_names);
+    unify(&mut lowered, equalities, input_symbols);
+    *graph = lowered;
+    Ok(())
+}
+
+/// Where an operator demands that an input's dimension equal a number or another's, states that in the input's
+/// type, so that kernels are generated for it. The runtime checks inputs against their types.
+fn unify(graph: &mut Graph, equalities: Vec<(Expr, Expr)>, input_symbols: u32) {
+    let mut known: HashMap<Symbol, Expr> = HashMap::new();
+    let substitute = |expr: &Expr, known: &HashMap<Symbol, Expr>| {
+        expr.replace(&|atom| if let Atom::Symbol(symbol) = atom { known.get(symbol).cloned() } else { None })
+    };
+    let input = |expr: &Expr| expr.as_symbol().filter(|symbol| symbol.id < input_symbols);
+    for (a, b) in equalities {
+        let (a, b) = (substitute(&a, &known), substitute(&b, &known));
+        // Zero stays symbolic: kernels are never generated for tensors that are always empty.
+        let is_positive = |expr: &Expr| expr.as_const().is_some_and(|size| size > 0);
+        let (symbol, value) = match (input(&a), input(&b)) {
+            (Some(x), Some(y)) if x != y => (x.max(y), x.min(y).into()),
+            (Some(x), None) if is_positive(&b) => (x, b),
+            (None, Some(y)) if is_positive(&a) => (y, a),
+            _ => continue,
+        };
+        known.values_mut().filter(|old| old.as_symbol() == Some(symbol)).for_each(|old| *old = value.clone());
+        known.insert(symbol, value);
+    }
+    if known.is_empty() {
+        return;
+    }
+    for value in &mut graph.values {
+        if let Type::Tensor(ty) = &mut value.ty {
+            ty.shape.iter_mut().for_each(|size| *size = substitute(size, &known));
+        }
+    }
+    graph.body.walk_mut(&mut |node| node.op.exprs_mut().into_iter().for_each(|expr| *expr = substitute(expr, &known)));
+}
+
+/// One graph on its way into a [`Builder`].
+pub(crate) struct Lowering<'b> {
+    source: &'b Graph,
+    builder: &'b Builder,
+    values: RefCell<HashMap<ValueId, Tensor<'b>>>,
+    symbols: RefCell<HashMap<Expr, Expr>>,
+}
+
+impl<'b> Lowering<'b> {
+    fn new(source: &'b Graph, builder: &'b Builder) -> Self {
+        Self { source, builder, values: RefCell::default(), symbols: RefCell::default() }
+    }
+
+    /// Takes these values as given, in the types that the source declares.
+    fn declare(&self, values: &[ValueId]) {
+        for &value in values {
+            let Type::Tensor(declared) = &self.source[value].ty else { continue };
+            let mut symbols = self.symbols.borrow_mut();
+            let size = |size: &Expr| match size.as_const() {
+                Some(_) => size.clone(),
+                None => symbols.entry(size.clone()).or_insert_with(|| self.builder.symbol(false).into()).clone(),
+            };
+            let ty = TensorType::new(declared.dtype, declared.shape.iter().map(size).collect::<Vec<_>>());
+            let tensor = self.builder.argument(ty);
+            self.builder.set_name(tensor, self.source[value].name.clone());
+            self.values.borrow_mut().insert(value, tensor);
+        }
+    }
+
+    fn tensor(&self, value: ValueId) -> Result<Tensor<'b>> {
+        let name = self.source[value].name.as_deref().unwrap_or("a value");
+        match (self.values.borrow().get(&value), &self.source[value].ty) {
+            (Some(tensor), _) if tensor.rank() > MAX_RANK => decline!("'{name}' has more than {MAX_RANK} dimensions"),
+            (Some(&tensor), _) => Ok(tensor),
+            (None, Type::Foreign(what)) => decline!("'{name}' is {what}"),
+            (None, _) => decline!("the rank of '{name}' is unknown"),
+        }
+    }
+
+    /// Lowers a region's nodes into the builder's current block.
+    #[expect(dead_code)]
+    pub(crate) fn inline(&self, block: &'b Block, arguments: &[Tensor<'b>]) -> Result<Vec<Tensor<'b>>> {
+        ensure!(block.arguments.len() == arguments.len(), "its body has the wrong number of inputs");
+        self.values.borrow_mut().extend(block.arguments.iter().copied().zip(arguments.iter().copied()));
+        for node in &block.nodes {
+            let inside =
+                |Decline(reason)| Decline(format!("node '{}' ({}) inside it: {reason}", node.label, node.op.name()));
+            self.node(node).map_err(inside)?;
+        }
+        block.results.iter().map(|&value| self.tensor(value)).collect()
+    }
+
+    fn node(&self, node: &'b Node) -> Result<()> {
+        let outer = self.builder.set_label(node.label.clone());
+        let results = self.results(node);
+        self.builder.set_label(outer);
+        // A mismatch noticed inside tensor arithmetic is the cause of whatever failed after it.
+        let results = self.builder.take_error().and(results)?;
+
+        let mut bound = Vec::new();
+        for (position, &output) in node.outputs.iter().enumerate() {
+            match (&self.source[output].ty, results.get(position)) {
+                (Type::None, _) => {}
+                (Type::Foreign(what), _) => decline!("output {position} is {what}"),
+                (_, None) => decline!("output {position} is not supported"),
+                (declared, Some(&result)) => {
+                    let (declared, computed) = (declared.dtype().unwrap_or(result.dtype()), result.dtype());
+                    ensure!(declared == computed, "output {position} is declared {declared} but would be {computed}");
+                    bound.push((output, result));
+                }
+            }
+        }
+        self.values.borrow_mut().extend(bound);
+        Ok(())
+    }
+
+    fn results(&self, node: &'b Node) -> Result<Vec<Tensor<'b>>> {
+        match (&node.op, &node.outputs[..]) {
+            (Op::Constant(data), &[output]) => {
+                let Type::Tensor(ty) = &self.source[output].ty else { decline!("it is not a plain tensor") };
+                let constant = self.builder.constant(ty.clone(), data.clone());
+                self.builder.set_name(constant, self.source[output].name.clone());
+                Ok(vec![constant])
+            }
+            (Op::Onnx(op), _) => {
+                let lower = ops::find(op)?;
+                let given = |&value: &ValueId| (self.source[value].ty != Type::None).then(|| self.tensor(value));
+                let inputs = node.inputs.iter().map(|value| given(value).transpose()).collect::<Result<_>>()?;
+                let onnx = Onnx::new(self, node, op, inputs);
+                let results = lower(&onnx)?;
+                onnx.finish()?;
+                Ok(results)
+            }
+            _ => decline!("primitives cannot be mixed with ONNX operators"),
+        }
+    }
+}

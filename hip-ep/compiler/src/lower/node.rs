@@ -1,0 +1,151 @@
+//! An ONNX node as its lowering sees it. Whatever the lowering does not ask for makes the node decline, so that
+//! no attribute or input can be ignored by accident.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+
+use hip_ep_ir::{Attribute, DType, Expr, Node, OnnxOp, Type};
+
+use super::{Builder, Decline, Lowering, Result, Tensor, decline, ensure};
+
+pub(crate) struct Onnx<'l, 'b> {
+    pub b: &'b Builder,
+    lowering: &'l Lowering<'b>,
+    node: &'b Node,
+    op: &'b OnnxOp,
+    inputs: Vec<Option<Tensor<'b>>>,
+    read_attributes: RefCell<HashSet<&'b str>>,
+    read_inputs: RefCell<HashSet<usize>>,
+}
+
+impl<'l, 'b> Onnx<'l, 'b> {
+    pub(super) fn new(
+        lowering: &'l Lowering<'b>,
+        node: &'b Node,
+        op: &'b OnnxOp,
+        inputs: Vec<Option<Tensor<'b>>>,
+    ) -> Self {
+        let (read_attributes, read_inputs) = Default::default();
+        Self { b: lowering.builder, lowering, node, op, inputs, read_attributes, read_inputs }
+    }
+
+    pub(super) fn finish(self) -> Result<()> {
+        if let Some(name) = self.op.attributes.keys().find(|name| !self.read_attributes.borrow().contains(&name[..])) {
+            decline!("attribute '{name}' is not supported");
+        }
+        let unread =
+            |&position: &usize| self.inputs[position].is_some() && !self.read_inputs.borrow().contains(&position);
+        match (0..self.inputs.len()).find(unread) {
+            Some(position) => decline!("input {position} is not supported"),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the node is of opset `version` or later. One that does not say is of the newest.
+    pub fn since(&self, version: u32) -> bool {
+        self.op.version.is_none_or(|own| own >= version)
+    }
+
+    pub fn input(&self, position: usize) -> Result<Tensor<'b>> {
+        self.optional(position).ok_or_else(|| Decline(format!("input {position} is missing")))
+    }
+
+    pub fn optional(&self, position: usize) -> Option<Tensor<'b>> {
+        self.read_inputs.borrow_mut().insert(position);
+        self.inputs.get(position).copied().flatten()
+    }
+
+    /// All the inputs of a variadic operator, of which there is at least one.
+    pub fn inputs(&self) -> Result<Vec<Tensor<'b>>> {
+        (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
+    }
+
+    pub fn output_count(&self) -> usize {
+        self.node.outputs.len()
+    }
+
+    /// Whether the model names output `position`.
+    pub fn wants(&self, position: usize) -> bool {
+        self.node.outputs.get(position).is_some_and(|&value| self.lowering.source[value].ty != Type::None)
+    }
+
+    pub fn attribute(&self, name: &str) -> Option<&'b Attribute> {
+        let (name, value) = self.op.attributes.get_key_value(name)?;
+        self.read_attributes.borrow_mut().insert(name);
+        Some(value)
+    }
+
+    /// Accepts an attribute that cannot change the result here.
+    pub fn ignore(&self, name: &str) {
+        self.attribute(name);
+    }
+
+    fn typed<T>(&self, name: &str, kind: &str, convert: impl Fn(&'b Attribute) -> Option<T>) -> Result<Option<T>> {
+        let converted = |value| convert(value).ok_or_else(|| Decline(format!("attribute '{name}' must be {kind}")));
+        self.attribute(name).map(converted).transpose()
+    }
+
+    pub fn optional_int(&self, name: &str) -> Result<Option<i64>> {
+        self.typed(name, "an integer", |value| if let Attribute::Int(int) = value { Some(*int) } else { None })
+    }
+
+    pub fn required_int(&self, name: &str) -> Result<i64> {
+        self.optional_int(name)?.ok_or_else(|| Decline(format!("attribute '{name}' is missing")))
+    }
+
+    pub fn int(&self, name: &str, default: i64) -> Result<i64> {
+        Ok(self.optional_int(name)?.unwrap_or(default))
+    }
+
+    pub fn flag(&self, name: &str, default: bool) -> Result<bool> {
+        Ok(self.int(name, default.into())? != 0)
+    }
+
+    pub fn optional_float(&self, name: &str) -> Result<Option<f64>> {
+        self.typed(name, "a number", |value| match value {
+            Attribute::Float(float) => Some(f64::from(*float)),
+            Attribute::Int(int) => Some(*int as f64),
+            _ => None,
+        })
+    }
+
+    pub fn float(&self, name: &str, default: f64) -> Result<f64> {
+        Ok(self.optional_float(name)?.unwrap_or(default))
+    }
+
+    pub fn string(&self, name: &str, default: &'static str) -> Result<&'b str> {
+        let text = |value: &'b Attribute| if let Attribute::String(text) = value { Some(&text[..]) } else { None };
+        Ok(self.typed(name, "a string", text)?.unwrap_or(default))
+    }
+
+    pub fn ints(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        let list = |value: &Attribute| if let Attribute::Ints(list) = value { Some(list.clone()) } else { None };
+        self.typed(name, "a list of integers", list)
+    }
+
+    /// An attribute that names an element type.
+    pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
+        let known =
+            |code| DType::from_onnx(code).ok_or_else(|| Decline(format!("element type {code} is not supported")));
+        self.optional_int(name)?.map(known).transpose()
+    }
+
+    /// The attribute `axis`, counted from the front of `rank` dimensions.
+    pub fn axis(&self, default: i64, rank: usize) -> Result<usize> {
+        Self::wrap_axis(self.int("axis", default)?, rank)
+    }
+
+    pub fn wrap_axis(axis: i64, rank: usize) -> Result<usize> {
+        let wrapped = if axis < 0 { axis + rank as i64 } else { axis };
+        ensure!((0..rank as i64).contains(&wrapped), "axis {axis} is out of range for {rank} dimensions");
+        Ok(wrapped as usize)
+    }
+
+    /// A list of integers that older opsets give as an attribute and newer ones as an input.
+    pub fn list(&self, name: &str, position: usize) -> Result<Option<Vec<Expr>>> {
+        match self.ints(name)? {
+            Some(list) => Ok(Some(list.into_iter().map(Expr::from).collect())),
+            None => self.optional(position).map(Tensor::ints).transpose(),
+        }
+    }
+}

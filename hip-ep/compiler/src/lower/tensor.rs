@@ -1,0 +1,254 @@
+//! A handle to a value being built, with arithmetic that broadcasts as ONNX does.
+//!
+//! Methods that cannot fail on a valid model return a tensor whatever happens, and leave a mismatch with the
+//! builder, which declines the node for it.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use hip_ep_ir::{Combine, DType, Expr, Op, Scalar, ScalarOp, TensorType, ValueId};
+
+use super::host::Known;
+use super::{Builder, Result, decline};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tensor<'b> {
+    pub b: &'b Builder,
+    pub id: ValueId,
+}
+
+/// The other side of an operation: a tensor, or a number that takes the first side's element type.
+pub(crate) trait Operand<'b> {
+    fn beside(self, other: Tensor<'b>) -> Tensor<'b>;
+}
+
+impl<'b> Operand<'b> for Tensor<'b> {
+    fn beside(self, _: Tensor<'b>) -> Tensor<'b> {
+        self
+    }
+}
+
+impl<'b, T: Into<Scalar>> Operand<'b> for T {
+    fn beside(self, other: Tensor<'b>) -> Tensor<'b> {
+        other.like(self)
+    }
+}
+
+impl<'b> Tensor<'b> {
+    pub fn ty(self) -> TensorType {
+        self.b.with_type(self.id, Clone::clone)
+    }
+
+    pub fn dtype(self) -> DType {
+        self.b.with_type(self.id, |ty| ty.dtype)
+    }
+
+    pub fn shape(self) -> Vec<Expr> {
+        self.ty().shape
+    }
+
+    pub fn rank(self) -> usize {
+        self.b.with_type(self.id, TensorType::rank)
+    }
+
+    pub fn dim(self, axis: usize) -> Expr {
+        self.b.with_type(self.id, |ty| ty.shape[axis].clone())
+    }
+
+    pub fn count(self) -> Expr {
+        self.b.with_type(self.id, TensorType::count)
+    }
+
+    /// The shape, which must have `N` dimensions.
+    pub fn dims<const N: usize>(self) -> Result<[Expr; N]> {
+        self.shape().try_into().or_else(|_| decline!("it needs {N} dimensions where the model gives {}", self.ty()))
+    }
+
+    /// The elements as expressions, read back during the run if they depend on data.
+    pub fn ints(self) -> Result<Vec<Expr>> {
+        self.b.ints(self)
+    }
+
+    /// The only element, as [`Tensor::ints`] gives it.
+    pub fn int(self) -> Result<Expr> {
+        match &self.ints()?[..] {
+            [only] => Ok(only.clone()),
+            _ => decline!("it needs one integer where the model gives {}", self.ty()),
+        }
+    }
+
+    /// The elements of a small constant.
+    pub fn numbers(self) -> Option<Vec<f64>> {
+        self.b.known(self)?.iter().map(|known| Known::as_scalar(known).map(Scalar::to_f64)).collect()
+    }
+
+    /// The value of a constant with one element.
+    pub fn number(self) -> Option<f64> {
+        self.numbers().filter(|numbers| numbers.len() == 1).map(|numbers| numbers[0])
+    }
+
+    /// A scalar of this tensor's element type.
+    pub fn like(self, value: impl Into<Scalar>) -> Self {
+        self.b.scalar(self.dtype(), value)
+    }
+
+    fn convert(self, op: ScalarOp, dtype: DType) -> Self {
+        if self.dtype() == dtype {
+            return self;
+        }
+        if dtype.bits() < 8 {
+            self.b.fail(format!("computing {dtype} values is not supported"));
+        }
+        self.b.emit(Op::Map(op), &[self], TensorType::new(dtype, self.shape()))
+    }
+
+    pub fn cast(self, dtype: DType) -> Self {
+        self.convert(ScalarOp::Cast, dtype)
+    }
+
+    /// In `float32` if it is of a half type. Operators of several steps start so, and end with
+    /// [`Tensor::narrowed`], so that a step that reaches memory loses nothing.
+    pub fn widened(self) -> Self {
+        if self.dtype().is_half() { self.cast(DType::F32) } else { self }
+    }
+
+    pub fn narrowed(self, dtype: DType) -> Self {
+        let op = if self.dtype() == DType::F32 && dtype.is_half() { ScalarOp::Narrow } else { ScalarOp::Cast };
+        self.convert(op, dtype)
+    }
+
+    /// Applies `op` to `operands`, broadcast together.
+    fn apply(op: ScalarOp, operands: &[Self]) -> Self {
+        let last = operands[operands.len() - 1];
+        let (b, dtype) = (last.b, last.dtype());
+        let values = &operands[usize::from(op == ScalarOp::Select)..];
+        let bitwise = matches!(op, ScalarOp::Not | ScalarOp::And | ScalarOp::Or | ScalarOp::Xor);
+        let shift = matches!(op, ScalarOp::ShiftLeft | ScalarOp::ShiftRight);
+        if let Some(other) = values.iter().find(|value| value.dtype() != dtype) {
+            b.fail(format!("it mixes {} and {dtype}", other.dtype()));
+        } else if op == ScalarOp::Select && operands[0].dtype() != DType::Bool {
+            b.fail(format!("its condition is {}", operands[0].dtype()));
+        } else if dtype.bits() < 8 || if dtype.is_float() { bitwise || shift } else { op.is_float_function() } {
+            b.fail(format!("{op} is not defined on {dtype}"));
+        }
+        let shape = b.common_shape(&operands.iter().map(|operand| operand.shape()).collect::<Vec<_>>());
+        let operands: Vec<Self> = operands.iter().map(|operand| operand.broadcast_to(&shape)).collect();
+        b.emit(Op::Map(op), &operands, TensorType::new(if op.is_comparison() { DType::Bool } else { dtype }, shape))
+    }
+
+    pub fn unary(self, op: ScalarOp) -> Self {
+        Self::apply(op, &[self])
+    }
+
+    pub fn binary(self, op: ScalarOp, other: impl Operand<'b>) -> Self {
+        Self::apply(op, &[self, other.beside(self)])
+    }
+
+    /// `then` where this boolean tensor is true, else `otherwise`.
+    pub fn select(self, then: Self, otherwise: impl Operand<'b>) -> Self {
+        Self::apply(ScalarOp::Select, &[self, then, otherwise.beside(then)])
+    }
+
+    pub fn exp(self) -> Self {
+        self.unary(ScalarOp::Exp)
+    }
+
+    pub fn log(self) -> Self {
+        self.unary(ScalarOp::Log)
+    }
+
+    pub fn sqrt(self) -> Self {
+        self.unary(ScalarOp::Sqrt)
+    }
+
+    pub fn abs(self) -> Self {
+        self.unary(ScalarOp::Abs)
+    }
+
+    pub fn recip(self) -> Self {
+        self.like(1) / self
+    }
+
+    pub fn sigmoid(self) -> Self {
+        ((-self).exp() + 1.0).recip()
+    }
+
+    pub fn max(self, other: impl Operand<'b>) -> Self {
+        self.binary(ScalarOp::Max, other)
+    }
+
+    pub fn equal(self, other: impl Operand<'b>) -> Self {
+        self.binary(ScalarOp::Equal, other)
+    }
+
+    pub fn less(self, other: impl Operand<'b>) -> Self {
+        self.binary(ScalarOp::Less, other)
+    }
+
+    pub fn greater(self, other: impl Operand<'b>) -> Self {
+        other.beside(self).less(self)
+    }
+
+    /// Folds the last `count` axes away.
+    pub fn reduce_last(self, combine: Combine, count: usize) -> Self {
+        let shape = self.shape();
+        let (kept, reduced) = shape.split_at(shape.len() - count);
+        match Expr::product(reduced).as_const() {
+            Some(0) => self.like(combine.identity(self.dtype())).broadcast_to(kept),
+            Some(1) => self.reshape(kept),
+            _ => self.b.emit(Op::Reduce { combine, axes: count }, &[self], TensorType::new(self.dtype(), kept)),
+        }
+    }
+
+    /// Folds along `axes`, which remain with size 1.
+    pub fn reduce(self, combine: Combine, axes: &[usize]) -> Self {
+        let (reduced, kept): (Vec<usize>, Vec<usize>) = (0..self.rank()).partition(|axis| axes.contains(axis));
+        let size = |axis| if axes.contains(&axis) { 1.into() } else { self.dim(axis) };
+        let shape: Vec<Expr> = (0..self.rank()).map(size).collect();
+        self.transpose(&[&kept[..], &reduced[..]].concat()).reduce_last(combine, reduced.len()).reshape(&shape)
+    }
+
+    /// The mean along `axes`, which remain with size 1.
+    pub fn mean(self, axes: &[usize]) -> Self {
+        let count = Expr::product(&axes.iter().map(|&axis| self.dim(axis)).collect::<Vec<_>>());
+        self.reduce(Combine::Sum, axes) / self.b.size(self.dtype(), &count)
+    }
+
+    /// `Σ self[g, m, k] · other[g, n, k]`. Half floats and narrow integers accumulate in 32 bits.
+    pub fn contract(self, other: Self) -> Result<Self> {
+        let ([g, m, k], [other_g, n, other_k]) = (self.dims()?, other.dims()?);
+        let dtype = self.dtype();
+        if dtype != other.dtype() || dtype == DType::Bool {
+            decline!("it multiplies {dtype} by {}", other.dtype());
+        }
+        let (g, k) = (self.b.same(&g, &other_g, "batch sizes"), self.b.same(&k, &other_k, "inner dimensions"));
+        let shape = [g.clone(), m.clone(), n.clone()];
+        if k.is(0) {
+            return Ok(self.like(0).broadcast_to(&shape));
+        }
+        let wide = if dtype.is_integer() && dtype.bits() < 32 { DType::I32 } else { dtype };
+        let operands = [self.refine(&[g.clone(), m, k.clone()]).cast(wide), other.refine(&[g, n, k]).cast(wide)];
+        Ok(self.b.emit(Op::Contract, &operands, TensorType::new(wide, shape)).cast(dtype))
+    }
+}
+
+macro_rules! arithmetic {
+    ($($trait:ident $method:ident),*) => {$(
+        impl<'b, T: Operand<'b>> $trait<T> for Tensor<'b> {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                self.binary(ScalarOp::$trait, other)
+            }
+        }
+    )*};
+}
+
+arithmetic!(Add add, Sub sub, Mul mul, Div div);
+
+impl Neg for Tensor<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.unary(ScalarOp::Neg)
+    }
+}

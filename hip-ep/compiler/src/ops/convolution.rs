@@ -1,0 +1,71 @@
+//! Convolution, as a contraction over a view of the input's windows.
+
+use hip_ep_ir::{Combine, Expr};
+
+use super::window::{self, Slide};
+use super::{Family, Lowered, one};
+use crate::lower::{Onnx, Result, Tensor, ensure};
+
+pub const OPERATORS: Family = &[("Conv", conv)];
+
+fn conv<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let y = convolve(n, n.input(0)?, n.input(1)?)?;
+    let last = y.rank() - 1;
+    let y = n.optional(2).map_or(y, |bias| y + bias.expect_shape(&[y.dim(last)], "the bias"));
+    one(y.move_axis(last, 1))
+}
+
+/// Convolves `x` with `weights` as the node's attributes say. The result has its channels last.
+pub fn convolve<'b>(n: &Onnx<'_, 'b>, x: Tensor<'b>, weights: Tensor<'b>) -> Result<Tensor<'b>> {
+    ensure!(x.rank() >= 3 && weights.rank() == x.rank(), "its input is {} and its weights {}", x.ty(), weights.ty());
+    let groups = n.int("group", 1)?;
+    ensure!(groups >= 1, "it has {groups} groups");
+    let mut shape = weights.shape();
+    if let Some(kernel) = n.ints("kernel_shape")? {
+        shape.splice(2.., kernel.into_iter().map(Expr::from));
+    }
+    let weights = weights.expect_shape(&shape, "the weights");
+    let slides = window::slides(n, &x.shape()[2..], &shape[2..], false)?;
+    n.b.check(shape[0].modulo(groups).equals(0), "{} filters do not divide into its groups", &[&shape[0]]);
+    let mut input = x.shape();
+    input[1] = &shape[1] * groups;
+    let x = x.expect_shape(&input, "the input").move_axis(1, input.len() - 1);
+    if groups > 1 && shape[1].is(1) { Ok(depthwise(x, weights, &slides)) } else { grouped(x, weights, &slides, groups) }
+}
+
+/// With one channel to a group there is no matrix to multiply: each output sums its own few taps.
+fn depthwise<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide]) -> Tensor<'b> {
+    let (last, filters) = (slides.len() + 1, weights.dim(0));
+    let windows = window::windows(x.materialize(), slides, x.like(0));
+    let mut shape = windows.shape();
+    shape[last] = filters.clone();
+    let windows = windows.view(&shape, |at| {
+        let mut index = at.to_vec();
+        index[last] = at[last].div_floor(filters.div_floor(x.dim(last)));
+        index
+    });
+    let taps = weights.reshape(&shape[last..]).move_axis(0, slides.len()).materialize().move_axis(slides.len(), 0);
+    (windows.widened() * taps.widened()).reduce_last(Combine::Sum, slides.len()).narrowed(x.dtype())
+}
+
+fn grouped<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide], groups: i64) -> Result<Tensor<'b>> {
+    let (last, filters) = (slides.len() + 1, weights.dim(0));
+    let (mut x, mut weights) = (x, weights.move_axis(1, last));
+    // Tiles are loaded 16 bytes at a time, so a few channels, such as an image's three, are padded to that.
+    let chunk = i64::from(128 / x.dtype().bits());
+    if groups == 1 && x.dim(last).as_const().is_some_and(|channels| channels % chunk != 0) {
+        let padded = x.dim(last).div_ceil(chunk) * chunk;
+        (x, weights) = (x.zero_extended(last, &padded), weights.zero_extended(last, padded).materialize());
+    }
+    let result = window::result_shape(&x.dim(0), slides, &filters);
+    let (pixels, channels) = (Expr::product(&result[..last]), weights.dim(last));
+    let taps = Expr::product(slides.iter().map(|slide| &slide.kernel));
+    let (groups, depth) = (Expr::from(groups), &taps * &channels);
+
+    let rows = window::windows(x.materialize(), slides, x.like(0))
+        .reshape(&[pixels.clone(), groups.clone(), channels, taps])
+        .transpose(&[1, 0, 3, 2])
+        .reshape(&[groups.clone(), pixels, depth.clone()]);
+    let columns = weights.reshape(&[groups.clone(), filters.div_floor(groups), depth]);
+    Ok(rows.contract(columns)?.transpose(&[1, 0, 2]).reshape(&result))
+}

@@ -1,0 +1,94 @@
+//! Operators that select and join parts of tensors.
+
+use hip_ep_ir::Expr;
+
+use super::{Family, Lowered, axes, one};
+use crate::lower::{Onnx, Tensor, decline, ensure};
+
+pub const OPERATORS: Family = &[("Concat", concat), ("Gather", gather), ("Slice", slice), ("Split", split)];
+
+/// Beyond any dimension, and far from overflow.
+const FAR: i64 = 1 << 60;
+
+fn concat<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let parts = n.inputs()?;
+    let rank = parts[0].rank();
+    ensure!(parts.iter().all(|part| part.rank() == rank), "its inputs differ in rank");
+    one(n.b.concat(&parts, Onnx::wrap_axis(n.required_int("axis")?, rank)?))
+}
+
+/// The slices of `data` along `axis` that `indices` names, arranged in the shape of `indices`.
+pub fn take<'b>(data: Tensor<'b>, axis: usize, indices: Tensor<'b>) -> Tensor<'b> {
+    let (own, limit) = (data.shape(), data.dim(axis));
+    let shape = [&own[..axis], &indices.shape(), &own[axis + 1..]].concat();
+    let end = axis + indices.rank();
+    let source = |at: &[Expr], chosen: Expr| [&at[..axis], &[chosen], &at[end..]].concat();
+    if let Some(index) = indices.number().map(|index| Expr::from(index as i64))
+        && let in_range = (&index + &limit).within(&limit * 2)
+        && !in_range.is(0)
+    {
+        data.b.check(in_range, "index {} is out of range for a size of {}", &[&index, &limit]);
+        return data.view(&shape, |at| source(at, index.less_than(0).select(&index + limit, &index)));
+    }
+    let spread = indices.view(&shape, |at| at[axis..end].to_vec());
+    data.gather(&shape, &[(spread, limit)], |at, values| source(at, values[0].clone()))
+}
+
+fn gather<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let data = n.input(0)?;
+    one(take(data, n.axis(0, data.rank())?, n.input(1)?))
+}
+
+fn slice<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let (Some(starts), Some(ends)) = (n.list("starts", 1)?, n.list("ends", 2)?) else {
+        decline!("it needs starts and ends")
+    };
+    let count = starts.len();
+    let listed = n.list("axes", 3)?.unwrap_or_else(|| (0..count as i64).map(Expr::from).collect());
+    let steps = n.list("steps", 4)?.unwrap_or_else(|| vec![1.into(); count]);
+    ensure!([&ends, &listed, &steps].iter().all(|list| list.len() == count), "its parameters differ in length");
+    let set = axes::AxisSet::distinct(n.b, &listed, x.rank());
+    let listed: Vec<Expr> = listed.iter().map(|axis| axes::wrap(n.b, axis, x.rank())).collect();
+
+    let (mut shape, mut firsts, mut strides) = (Vec::new(), Vec::new(), Vec::new());
+    for (axis, size) in (0..).zip(x.shape()) {
+        let parameter = |list: &[Expr], default: i64| {
+            let given = listed.iter().zip(list).map(|(at, value)| at.equals(axis) * value.maximum(-FAR).minimum(FAR));
+            Expr::sum(given) + set.0[axis as usize].negated() * default
+        };
+        let (start, end, step) = (parameter(&starts, 0), parameter(&ends, FAR), parameter(&steps, 1));
+        n.b.check(step.differs(0), "a step is zero", &[]);
+        let backward = step.less_than(0);
+        let wrapped = |at: &Expr| at + at.less_than(0) * &size;
+        let first = wrapped(&start).maximum(0).minimum(&size - &backward);
+        let last = wrapped(&end).maximum(-&backward).minimum(&size - &backward);
+        let direction = backward.select(-1, 1);
+        let span = n.b.dimension(((last - &first) * &direction).maximum(0));
+        shape.push(n.b.dimension(span.div_ceil(&step * direction)));
+        firsts.push(first);
+        strides.push(step);
+    }
+    one(x.view(&shape, |at| at.iter().zip(firsts).zip(strides).map(|((at, first), step)| first + at * step).collect()))
+}
+
+fn split<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let (axis, count) = (n.axis(0, x.rank())?, n.output_count() as i64);
+    let uneven = n.optional_int("num_outputs")?;
+    ensure!(count > 0 && uneven.is_none_or(|stated| stated == count), "num_outputs is not the number of its outputs");
+    let size = x.dim(axis);
+    let lengths = match n.list("split", 1)?.filter(|lengths| !lengths.is_empty()) {
+        Some(lengths) => lengths,
+        None if uneven.is_some() => {
+            let each = size.div_ceil(count);
+            (1..=count).map(|part| if part < count { each.clone() } else { &size - &each * (count - 1) }).collect()
+        }
+        None => vec![size.div_floor(count); count as usize],
+    };
+    ensure!(lengths.len() as i64 == count, "it has {count} outputs for {} lengths", lengths.len());
+    let lengths: Vec<Expr> = lengths.into_iter().map(|length| n.b.dimension(length)).collect();
+    n.b.same(&Expr::sum(lengths.clone()), &size, "the sum of the parts and the whole");
+    let part = |at: usize| x.slice(axis, Expr::sum(lengths[..at].to_vec()), &lengths[at]);
+    Ok((0..lengths.len()).map(part).collect())
+}

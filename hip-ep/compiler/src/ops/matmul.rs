@@ -1,0 +1,54 @@
+//! Matrix products.
+
+use hip_ep_ir::Expr;
+
+use super::{Family, Lowered, one};
+use crate::lower::{Onnx, Result, Tensor, ensure};
+
+pub const OPERATORS: Family = &[("Gemm", gemm), ("MatMul", |n| one(matmul(n.input(0)?, n.input(1)?)?))];
+
+/// The product as NumPy defines it: vectors gain an axis for its duration, and leading axes broadcast.
+pub fn matmul<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Result<Tensor<'b>> {
+    ensure!(a.rank() > 0 && b.rank() > 0, "it cannot multiply scalars");
+    let left = if a.rank() == 1 { a.unsqueeze(0) } else { a };
+    let right = if b.rank() == 1 { b.unsqueeze(0) } else { b.move_axis(b.rank() - 1, b.rank() - 2) };
+    let (left_shape, right_shape) = (left.shape(), right.shape());
+    let (left_batch, left_matrix) = left_shape.split_at(left_shape.len() - 2);
+    let (right_batch, right_matrix) = right_shape.split_at(right_shape.len() - 2);
+    let batch = a.b.common_shape(&[left_batch.to_vec(), right_batch.to_vec()]);
+
+    // Trailing batch axes over which the right side only repeats are more rows of the left.
+    let repeated = right_batch.iter().rev().take_while(|size| size.is(1)).count();
+    let distinct = if repeated == right_batch.len() { 0 } else { batch.len() - repeated };
+    let (groups, rows) = (Expr::product(&batch[..distinct]), Expr::product(&batch[distinct..]) * &left_matrix[0]);
+    let left =
+        left.broadcast_to(&[&batch, left_matrix].concat()).reshape(&[groups.clone(), rows, left_matrix[1].clone()]);
+    let right = right
+        .reshape(&[&right_batch[..right_batch.len() - repeated], right_matrix].concat())
+        .broadcast_to(&[&batch[..distinct], right_matrix].concat())
+        .reshape(&[&[groups], right_matrix].concat());
+
+    let mut shape = batch;
+    shape.extend((a.rank() > 1).then(|| left_matrix[0].clone()));
+    shape.extend((b.rank() > 1).then(|| right_matrix[0].clone()));
+    Ok(left.contract(right)?.reshape(&shape))
+}
+
+fn gemm<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let operand = |position, flag| -> Result<Tensor<'b>> {
+        let matrix = n.input(position)?;
+        matrix.dims::<2>()?;
+        Ok(if n.flag(flag, false)? { matrix.transpose(&[1, 0]) } else { matrix })
+    };
+    let product = matmul(operand(0, "transA")?, operand(1, "transB")?)?;
+    let (alpha, beta) = (n.float("alpha", 1.0)?, n.float("beta", 1.0)?);
+    let whole = alpha.fract() == 0.0 && beta.fract() == 0.0;
+    ensure!(whole || product.dtype().is_float(), "it scales integers by a fraction");
+    let scaled = |x: Tensor<'b>, factor: f64| if factor == 1.0 { x.widened() } else { x.widened() * factor };
+    let sum = match n.optional(2).filter(|_| beta != 0.0) {
+        Some(c) => scaled(product, alpha) + scaled(c.broadcast_to(&product.shape()), beta),
+        None if alpha == 1.0 => product,
+        None => scaled(product, alpha),
+    };
+    one(sum.narrowed(product.dtype()))
+}

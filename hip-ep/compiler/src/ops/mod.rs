@@ -1,0 +1,60 @@
+//! ONNX operators, by family. Each is a function from a node to the primitives that compute it.
+
+mod axes;
+mod convolution;
+mod elementwise;
+mod indexing;
+mod matmul;
+mod normalization;
+mod pooling;
+mod reduction;
+mod shape;
+mod window;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use hip_ep_ir::OnnxOp;
+
+use crate::lower::{Onnx, Result, Tensor, decline, ensure};
+
+/// The newest `ai.onnx` opset whose changes have been read.
+const NEWEST_OPSET: u32 = 29;
+/// Before this, operators broadcast by other rules.
+const OLDEST_BROADCAST: u32 = 7;
+
+/// A node's outputs, in order. Trailing ones that the model does not ask for may be left off.
+type Lowered<'b> = Result<Vec<Tensor<'b>>>;
+type Lower = for<'l, 'b> fn(&Onnx<'l, 'b>) -> Lowered<'b>;
+/// Operators by name. Those outside `ai.onnx` are written `domain::Name`.
+type Family = &'static [(&'static str, Lower)];
+
+const FAMILIES: &[Family] = &[
+    convolution::OPERATORS,
+    elementwise::OPERATORS,
+    indexing::OPERATORS,
+    matmul::OPERATORS,
+    normalization::OPERATORS,
+    pooling::OPERATORS,
+    reduction::OPERATORS,
+    shape::OPERATORS,
+];
+
+static BY_NAME: LazyLock<HashMap<&str, Lower>> =
+    LazyLock::new(|| FAMILIES.iter().copied().flatten().copied().collect());
+
+pub(crate) fn find(op: &OnnxOp) -> Result<Lower> {
+    let name = match &op.domain[..] {
+        "" | "ai.onnx" => op.name.clone(),
+        domain => format!("{domain}::{}", op.name),
+    };
+    let Some(&lower) = BY_NAME.get(&name[..]) else { decline!("operator {name} is not supported") };
+    let version = op.version.unwrap_or(NEWEST_OPSET);
+    ensure!(version <= NEWEST_OPSET, "opset {version} is newer than the newest supported, {NEWEST_OPSET}");
+    ensure!(!op.attributes.contains_key("broadcast"), "it broadcasts as opsets before {OLDEST_BROADCAST} did");
+    Ok(lower)
+}
+
+fn one(tensor: Tensor<'_>) -> Lowered<'_> {
+    Ok(vec![tensor])
+}

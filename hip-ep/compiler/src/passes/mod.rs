@@ -1,0 +1,68 @@
+//! The passes, by name, and the order in which they run.
+
+mod canonicalize;
+mod cse;
+mod dce;
+mod pack;
+mod rewrite;
+
+use hip_ep_ir::{Graph, Op};
+
+use crate::{Error, Options, fuse, lower};
+
+pub struct Pass {
+    pub name: &'static str,
+    pub summary: &'static str,
+    pub run: fn(&mut Graph, &Options) -> Result<(), Error>,
+}
+
+pub const ALL: &[Pass] = &[
+    Pass {
+        name: "convert-onnx-to-hip",
+        summary: "Lower ONNX operators to primitives, keeping shape arithmetic on the host",
+        run: |graph, _| lower::run(graph),
+    },
+    Pass {
+        name: "canonicalize",
+        summary: "Merge chains of views and drop conversions that change nothing",
+        run: |graph, _| infallible(graph, canonicalize::run),
+    },
+    Pass { name: "cse", summary: "Compute equal values once", run: |graph, _| infallible(graph, cse::run) },
+    Pass { name: "dce", summary: "Remove nodes whose results are unused", run: |graph, _| infallible(graph, dce::run) },
+    Pass {
+        name: "hip-pack-weights",
+        summary: "Lay out the constant operands of contractions as their kernels read them",
+        run: |graph, _| infallible(graph, pack::run),
+    },
+    Pass {
+        name: "hip-fuse",
+        summary: "Gather primitives into kernels and choose each buffer's layout",
+        run: |graph, _| on_primitives(graph, fuse::run),
+    },
+];
+
+pub const PIPELINE: &[&str] = &["convert-onnx-to-hip", "canonicalize", "hip-pack-weights", "cse", "dce", "hip-fuse"];
+
+pub fn find(name: &str) -> Option<&'static Pass> {
+    ALL.iter().find(|pass| pass.name == name)
+}
+
+fn infallible(graph: &mut Graph, run: fn(&mut Graph)) -> Result<(), Error> {
+    run(graph);
+    Ok(())
+}
+
+/// Runs a pass that needs lowered, unfused primitives. A graph that is already fused is left as it is.
+fn on_primitives(graph: &mut Graph, run: fn(&mut Graph)) -> Result<(), Error> {
+    let (mut onnx, mut fused) = (None, false);
+    graph.body.walk_mut(&mut |node| match &node.op {
+        Op::Onnx(op) => onnx = Some(op.name.clone()),
+        Op::Kernel(_) => fused = true,
+        _ => {}
+    });
+    match onnx {
+        Some(name) => Err(Error::Unsupported(format!("onnx.{name} is not lowered: run convert-onnx-to-hip first"))),
+        None if fused => Ok(()),
+        None => infallible(graph, run),
+    }
+}

@@ -1,0 +1,75 @@
+//! The walk that rewriting passes share: each node in turn is kept, changed or replaced.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use hip_ep_ir::{Block, Graph, Node, Op, TensorType, ValueId};
+
+use crate::analysis::Constants;
+
+pub struct Rewriter<'g> {
+    pub graph: &'g mut Graph,
+    pub constants: Constants,
+    nodes: Vec<Node>,
+    definitions: HashMap<ValueId, Rc<Node>>,
+    replaced: HashMap<ValueId, ValueId>,
+    label: Arc<str>,
+}
+
+/// Calls `visit` on each primitive that has no region, with its operands already rewritten. If `visit` returns a
+/// value, that replaces the node's result; else the node stays, as `visit` left it.
+pub fn rewrite(graph: &mut Graph, mut visit: impl FnMut(&mut Rewriter<'_>, &mut Node) -> Option<ValueId>) {
+    let mut body = std::mem::take(&mut graph.body);
+    let (constants, nodes, definitions, replaced, label) = Default::default();
+    Rewriter { graph, constants, nodes, definitions, replaced, label }.block(&mut body, &mut visit);
+    graph.body = body;
+}
+
+impl Rewriter<'_> {
+    fn block(&mut self, block: &mut Block, visit: &mut impl FnMut(&mut Rewriter<'_>, &mut Node) -> Option<ValueId>) {
+        let outer = std::mem::take(&mut self.nodes);
+        for mut node in std::mem::take(&mut block.nodes) {
+            self.rename(&mut node.inputs);
+            if !matches!(node.op, Op::Kernel(_)) {
+                node.regions.iter_mut().for_each(|region| self.block(region, visit));
+            }
+            if matches!(node.op, Op::Onnx(_)) || !node.regions.is_empty() || node.outputs.is_empty() {
+                self.nodes.push(node);
+                continue;
+            }
+            self.label = node.label.clone();
+            match visit(self, &mut node) {
+                Some(value) => self.replaced.extend([(node.outputs[0], value)]),
+                None => self.keep(node),
+            }
+        }
+        self.rename(&mut block.results);
+        block.nodes = std::mem::replace(&mut self.nodes, outer);
+        for output in block.nodes.iter().flat_map(|node| &node.outputs) {
+            self.definitions.remove(output);
+        }
+    }
+
+    fn rename(&self, values: &mut [ValueId]) {
+        values.iter_mut().for_each(|value| *value = self.replaced.get(value).copied().unwrap_or(*value));
+    }
+
+    fn keep(&mut self, node: Node) {
+        self.constants.note(self.graph, &node);
+        self.definitions.insert(node.outputs[0], Rc::new(node.clone()));
+        self.nodes.push(node);
+    }
+
+    /// The primitive whose first result is `value`, if it is in scope.
+    pub fn definition(&self, value: ValueId) -> Option<Rc<Node>> {
+        self.definitions.get(&value).cloned()
+    }
+
+    /// Inserts a node before the one being visited.
+    pub fn insert(&mut self, op: Op, inputs: &[ValueId], ty: TensorType) -> ValueId {
+        let output = self.graph.add_value(ty, None);
+        self.keep(Node { label: self.label.clone(), ..Node::new(op, inputs, [output]) });
+        output
+    }
+}
