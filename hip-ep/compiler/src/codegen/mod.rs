@@ -11,7 +11,7 @@ mod source;
 mod tiles;
 mod values;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use hip_ep_ir::{Expr, Graph, Kernel, KernelKind, Node, Op, TensorType, ValueId};
 use hip_ep_program::{Buffer, Target, Vendor};
@@ -69,6 +69,19 @@ impl<'g> Fused<'g> {
     /// The most elements that a thread should handle at once: 16 bytes of the bulkiest buffers.
     fn widest_vector(&self) -> i64 {
         if self.buffer_types().any(|ty| ty.dtype.bits() <= 16) { 8 } else { 4 }
+    }
+
+    /// The ONNX nodes that it computes. Literals are shared between nodes, so theirs say nothing.
+    fn labels(&self) -> Vec<String> {
+        let mut literals = HashSet::new();
+        let mut seen = HashSet::from([""]);
+        let computes = |node: &&'g Node| {
+            let literal =
+                matches!(node.op, Op::Constant(_) | Op::View(_)) && node.inputs.iter().all(|v| literals.contains(v));
+            literals.extend(literal.then_some(node.outputs[0]));
+            !literal && seen.insert(&node.label)
+        };
+        self.nodes().iter().filter(computes).map(|node| node.label.to_string()).collect()
     }
 
     /// The arithmetic that it must do.

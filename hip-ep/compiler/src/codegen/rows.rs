@@ -160,7 +160,8 @@ fn emit<'k, 'g>(fused: &'k Fused<'g>, plan: Plan, may_hold: bool) -> Emitter<'k,
             e.statement(true, &format!("{guard}{} = {folded};", total.text));
         });
         if team > 1 {
-            let fold = format!("[](auto a, auto b) {{ return {}; }}", apply(combine.op(), &["a", "b"], dtype, dtype));
+            let ty = compute_type(dtype);
+            let fold = format!("[&]({ty} a, {ty} b) {{ return {}; }}", apply(combine.op(), &["a", "b"], dtype, dtype));
             let Local { text, varies } = &total;
             let (first, count) = if *varies { (text.replace("[l]", ""), width) } else { (format!("&{text}"), 1) };
             e.line(format!(

@@ -225,13 +225,9 @@ impl Scheduler<'_> {
             variants.push(Variant { condition, kernel, workgroups, arguments: generated.arguments });
         }
 
-        let mut seen = HashSet::from([""]);
-        let labels =
-            fused.nodes().iter().filter(|inner| !matches!(inner.op, Op::Constant(_))).map(|inner| &*inner.label);
-        let nodes = labels.filter(|label| seen.insert(label)).map(str::to_owned).collect();
         let bytes = Expr::sum(fused.buffer_types().map(|ty| ty.bytes()));
         let launches = if at_load { &mut self.program.prepare } else { &mut steps.segment.launches };
-        launches.push(Launch { variants, nodes, flops: fused.flops(), bytes });
+        launches.push(Launch { variants, nodes: fused.labels(), flops: fused.flops(), bytes });
         Ok(())
     }
 }

@@ -7,7 +7,11 @@
 #define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #define SHARED_BYTES(name, bytes) SHARED __attribute__((aligned(16))) char name[bytes]
 
+#define VECTOR(type, n) type __attribute__((ext_vector_type(n)))
+
 typedef _Float16 f16;
+// Vectors stay in registers, where an array that is copied whole may go to scratch memory.
+template <int N> struct Words { typedef VECTOR(u32, N) __attribute__((aligned(N < 4 ? 4 * N : 16))) Type; };
 
 template <typename To, typename From> DEVICE To bits_as(From value) { return __builtin_bit_cast(To, value); }
 DEVICE float from_f16(f16 value) { return value; }

@@ -10,7 +10,6 @@ DEVICE void finish_copy(StoredChunk*, const Chunk& held, char* destination) { *(
 DEVICE void close_copies() {}
 template <int IN_FLIGHT> DEVICE void await_copies() {}
 
-#define VECTOR(type, n) type __attribute__((ext_vector_type(n)))
 typedef VECTOR(float, 8) Sums;
 
 #if defined(__GFX12__)

@@ -9,6 +9,7 @@
 #define SHARED_BYTES(name, bytes) extern __shared__ __align__(1024) char name[]
 
 struct f16 { u16 bits; };
+template <int N> struct Words { typedef Pack<u32, N> Type; };
 
 template <typename To, typename From> DEVICE To bits_as(From value) {
   To result;

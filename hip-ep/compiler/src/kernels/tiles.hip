@@ -1,7 +1,7 @@
 
 // Operand tiles in shared memory: rows of ROW_BYTES, moved in chunks of 16 bytes.
 
-typedef Pack<u32, 4> Chunk;
+typedef Word<16>::Type Chunk;
 
 // Where a chunk lies. Chunks trade places from row to row, so that eight rows' chunks of one number, and eight
 // chunks in a row, each cover all the banks.
