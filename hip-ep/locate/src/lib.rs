@@ -5,16 +5,29 @@
 
 mod gpu;
 mod module;
+mod settings;
 
 use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 pub use gpu::{AmdGpu, amd_gpus};
 pub use module::module_path;
+pub use settings::{default_arch, is_mock};
+
+static CHOSEN_INSTALL: OnceLock<PathBuf> = OnceLock::new();
+
+/// Makes every later search see what the installation at `root` would see. For the build driver; the first call wins.
+pub fn use_install(root: &Path) {
+    CHOSEN_INSTALL.get_or_init(|| root.to_owned());
+}
 
 /// The checkout that a binary in a Cargo build directory belongs to. `None` for an installed binary.
 pub fn checkout() -> Option<PathBuf> {
+    if CHOSEN_INSTALL.get().is_some() {
+        return None;
+    }
     let build_dir = module_path()?.ancestors().skip(1).take(5).find(|dir| dir.join("CACHEDIR.TAG").is_file())?;
     let package = env_path("CARGO_MANIFEST_DIR");
     let mut candidates = build_dir.parent().into_iter().chain(package.iter().flat_map(|dir| dir.ancestors()));
@@ -23,6 +36,9 @@ pub fn checkout() -> Option<PathBuf> {
 
 /// The folders that hold our own libraries and tools, nearest first.
 pub fn install_dirs() -> Vec<PathBuf> {
+    if let Some(root) = CHOSEN_INSTALL.get() {
+        return vec![root.join("lib"), root.join("bin")];
+    }
     let Some(own) = module_path().and_then(Path::parent) else { return Vec::new() };
     let mut dirs = vec![own.to_owned()];
     if let Some(parent) = own.parent() {
@@ -90,6 +106,7 @@ pub fn fetched_hip_runtime() -> Option<PathBuf> {
 /// Where a ROCm of the user's is looked for, in order.
 pub fn user_rocm_roots() -> Vec<PathBuf> {
     let mut roots: Vec<_> = ["THEROCK_DIST", "HIP_PATH", "ROCM_PATH"].into_iter().filter_map(env_path).collect();
+    roots.extend(install_dirs().into_iter().map(|dir| dir.join("therock")));
     roots.extend(site_packages().into_iter().map(|dir| dir.join("_rocm_sdk_core")));
     if cfg!(unix) {
         roots.extend(["/opt/rocm", "/usr"].map(PathBuf::from));
@@ -111,6 +128,15 @@ pub fn nvrtc() -> Option<PathBuf> {
     let dirs = roots.iter().flat_map(|root| library_dirs(root));
     let dirs = dirs.chain(env::split_paths(&search_path).filter(|dir| dir.is_absolute()));
     dirs.chain(library_dirs(Path::new("/usr"))).find_map(|dir| library_in(&dir, "nvrtc"))
+}
+
+/// The folder for compiled kernels: `HIP_EP_CACHE_DIR`, else one in the user's cache. `None` for a user without a home.
+pub fn cache_dir() -> Option<PathBuf> {
+    let user_cache = || match cfg!(windows) {
+        true => env_path("LOCALAPPDATA"),
+        false => env_path("XDG_CACHE_HOME").or_else(|| Some(env_path("HOME")?.join(".cache"))),
+    };
+    env_path("HIP_EP_CACHE_DIR").or_else(|| Some(user_cache().filter(|dir| dir.is_absolute())?.join("hip-ep")))
 }
 
 fn env_path(name: &str) -> Option<PathBuf> {

@@ -1,0 +1,168 @@
+//! Turns kernel sources into code objects: from the disk cache, else in parallel worker processes.
+//!
+//! hiprtc holds a global lock and kills its process on a target or builtin that it does not know, hence the workers.
+//! Where there is no worker executable, kernels compile in this process, for the targets known to work.
+
+mod cache;
+mod rtc;
+mod worker;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+pub use worker::serve_if_asked;
+
+use crate::{Error, Result};
+use cache::{Cache, Key};
+use rtc::Vendor;
+use worker::Worker;
+
+/// A self-contained C++17 source.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    /// The kernel's name, for messages.
+    pub name: &'a str,
+    pub text: &'a str,
+}
+
+/// How kernels are compiled and cached.
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub cache_dir: Option<PathBuf>,
+    pub cache_limit_bytes: u64,
+    /// Makes a cache miss an error.
+    pub forbid_compile: bool,
+    /// 0 and 1 trade the speed of AMD kernels for compile time; 2 and 3 optimise fully.
+    pub optimization_level: u8,
+}
+
+impl Options {
+    /// Reads `HIP_EP_CACHE_DIR`, `HIP_EP_CACHE_LIMIT_MB` and `HIP_EP_FORBID_COMPILE`.
+    pub fn from_env() -> Result<Options> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let megabytes = variable("HIP_EP_CACHE_LIMIT_MB").map_or(Ok(1024), |text| {
+            let complaint = format!("HIP_EP_CACHE_LIMIT_MB must be a whole number, not '{text}'");
+            text.parse::<u64>().map_err(|_| Error::Unavailable(complaint))
+        })?;
+        Ok(Options {
+            cache_dir: hip_ep_locate::cache_dir(),
+            cache_limit_bytes: megabytes.saturating_mul(1 << 20),
+            forbid_compile: variable("HIP_EP_FORBID_COMPILE").is_some_and(|value| is_on(&value)),
+            optimization_level: 2,
+        })
+    }
+}
+
+/// Whether a switch's text means on: a number from 1 up, `true`, `on` or `yes`.
+pub fn is_on(text: &str) -> bool {
+    let text = text.trim();
+    text.starts_with(|c| matches!(c, '1'..='9')) || ["true", "on", "yes"].iter().any(|on| text.eq_ignore_ascii_case(on))
+}
+
+/// The result of [`compile`].
+#[derive(Debug)]
+pub struct Compiled {
+    /// One code object for each source.
+    pub code: Vec<Arc<[u8]>>,
+    /// How many of them were not in the cache.
+    pub misses: usize,
+}
+
+/// What a compiler is asked to do.
+struct Job {
+    vendor: Vendor,
+    library: PathBuf,
+    arch: String,
+    flags: Vec<String>,
+}
+
+impl Job {
+    fn new(arch: &str, options: &Options) -> Result<Job> {
+        let vendor = Vendor::of(arch)?;
+        let (library, flags) = (vendor.library()?, vendor.flags(arch, options.optimization_level));
+        Ok(Job { vendor, library, arch: arch.to_owned(), flags })
+    }
+
+    fn failure(&self, source: &Source<'_>, log: String) -> Error {
+        Error::Compile { kernel: source.name.to_owned(), arch: self.arch.clone(), log: log.trim().to_owned() }
+    }
+}
+
+/// Compiles `sources` for `arch`, such as `gfx1151` or `sm_90a`. No GPU is needed.
+pub fn compile(arch: &str, sources: &[Source<'_>], options: &Options) -> Result<Compiled> {
+    if sources.is_empty() {
+        return Ok(Compiled { code: Vec::new(), misses: 0 });
+    }
+    let job = Job::new(arch, options)?;
+    let cache = Cache::open(options.cache_dir.as_deref(), options.cache_limit_bytes);
+    let identity = job.vendor.identity(&job.library);
+    let keys: Vec<Key> =
+        sources.iter().map(|source| Key::new(&[&identity, &job.flags.join(" "), source.text])).collect();
+
+    let mut found = HashMap::new();
+    let mut missing = Vec::new();
+    for (source, key) in sources.iter().zip(&keys) {
+        found.entry(key).or_insert_with(|| {
+            let code = cache.get(key);
+            missing.extend(code.is_none().then_some((source, key)));
+            code.map_or_else(OnceLock::new, |code| OnceLock::from(Arc::<[u8]>::from(code)))
+        });
+    }
+    if let Some((source, _)) = missing.first() {
+        if options.forbid_compile {
+            return Err(job.failure(source, "it is not in the cache, and HIP_EP_FORBID_COMPILE is set".into()));
+        }
+        // Long sources first, so that no worker is left alone with one at the end.
+        missing.sort_by_key(|(source, _)| std::cmp::Reverse(source.text.len()));
+        let sources: Vec<_> = missing.iter().map(|(source, _)| *source).collect();
+        let result = compile_in_parallel(&job, &sources, &|index, code| {
+            let key = missing[index].1;
+            cache.put(key, &code);
+            found[key].get_or_init(|| code.into());
+        });
+        cache.enforce_limit();
+        result?;
+    }
+    let code = keys.iter().map(|key| found[key].get().expect("every source was found or compiled").clone()).collect();
+    Ok(Compiled { code, misses: missing.len() })
+}
+
+/// Each worker holds a copy of LLVM.
+const MAX_WORKERS: usize = 16;
+
+fn compile_in_parallel(job: &Job, sources: &[&Source<'_>], done: &(dyn Fn(usize, Vec<u8>) + Sync)) -> Result<()> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let mut worker = Worker::start(job);
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(source) = sources.get(index) else { return Ok(()) };
+            let result = match &mut worker {
+                Some(worker) => worker.compile(source.text),
+                None if rtc::is_safe_in_process(&job.arch) => job.vendor.compile(&job.library, &job.flags, source.text),
+                None => Err("this target is compiled only by hip-compiler, which is not beside the library".into()),
+            };
+            match result {
+                Ok(code) => done(index, code),
+                Err(log) => {
+                    next.store(sources.len(), Ordering::Relaxed);
+                    return Err(job.failure(source, log));
+                }
+            }
+        }
+    };
+    let count = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS).min(sources.len());
+    std::thread::scope(|scope| {
+        // Compilers recurse deeply, and the caller's stack may be small.
+        let spawn = |_| std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work).ok();
+        let threads: Vec<_> = (0..count).filter_map(spawn).collect();
+        if threads.is_empty() {
+            return work();
+        }
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}

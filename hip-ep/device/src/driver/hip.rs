@@ -1,0 +1,235 @@
+//! AMD's HIP runtime, `libamdhip64`, or anything with its ABI.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::Path;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use hip_sys::{hipDeviceProp_tR0600, hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t, hipModule_t, hipStream_t};
+
+use super::{Driver, Handle, Resource};
+use crate::library::{function_table, text};
+use crate::{Address, Error, Geometry, Info, Kind, Result, Space};
+
+function_table!(Api from hip_sys {
+    fn hipInit(flags: c_uint) -> u32;
+    fn hipGetDeviceCount(count: *mut c_int) -> u32;
+    fn hipGetDevice(device: *mut c_int) -> u32;
+    fn hipSetDevice(device: c_int) -> u32;
+    fn hipGetDevicePropertiesR0600(properties: *mut hipDeviceProp_tR0600, device: c_int) -> u32;
+    fn hipGetErrorString(error: u32) -> *const c_char;
+    fn hipGetLastError() -> u32;
+    fn hipMalloc(memory: *mut *mut c_void, bytes: usize) -> u32;
+    fn hipFree(memory: *mut c_void) -> u32;
+    fn hipHostMalloc(memory: *mut *mut c_void, bytes: usize, flags: c_uint) -> u32;
+    fn hipHostFree(memory: *mut c_void) -> u32;
+    fn hipMemcpyAsync(to: *mut c_void, from: *const c_void, bytes: usize, kind: c_uint, stream: hipStream_t) -> u32;
+    fn hipMemsetAsync(to: *mut c_void, byte: c_int, bytes: usize, stream: hipStream_t) -> u32;
+    fn hipStreamCreateWithFlags(stream: *mut hipStream_t, flags: c_uint) -> u32;
+    fn hipStreamDestroy(stream: hipStream_t) -> u32;
+    fn hipStreamSynchronize(stream: hipStream_t) -> u32;
+    fn hipModuleLoadData(module: *mut hipModule_t, code: *const c_void) -> u32;
+    fn hipModuleUnload(module: hipModule_t) -> u32;
+    fn hipModuleGetFunction(function: *mut hipFunction_t, module: hipModule_t, name: *const c_char) -> u32;
+    fn hipModuleLaunchKernel(
+        function: hipFunction_t, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+        block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
+        stream: hipStream_t, arguments: *mut *mut c_void, extra: *mut *mut c_void,
+    ) -> u32;
+    fn hipEventCreateWithFlags(event: *mut hipEvent_t, flags: c_uint) -> u32;
+    fn hipEventDestroy(event: hipEvent_t) -> u32;
+    fn hipEventRecord(event: hipEvent_t, stream: hipStream_t) -> u32;
+    fn hipEventSynchronize(event: hipEvent_t) -> u32;
+    fn hipEventElapsedTime(milliseconds: *mut f32, start: hipEvent_t, end: hipEvent_t) -> u32;
+    fn hipStreamBeginCapture(stream: hipStream_t, mode: c_uint) -> u32;
+    fn hipStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t) -> u32;
+    fn hipGraphInstantiateWithFlags(executable: *mut hipGraphExec_t, graph: hipGraph_t, flags: u64) -> u32;
+    fn hipGraphDestroy(graph: hipGraph_t) -> u32;
+    fn hipGraphLaunch(executable: hipGraphExec_t, stream: hipStream_t) -> u32;
+    fn hipGraphExecDestroy(executable: hipGraphExec_t) -> u32;
+});
+
+const NO_DEVICE: u32 = hip_sys::hipError_t_hipErrorNoDevice;
+const INVALID_DEVICE: u32 = hip_sys::hipError_t_hipErrorInvalidDevice;
+
+/// Calls a function of the table and checks its status.
+macro_rules! call {
+    ($api:expr, $name:ident($($arg:expr),*)) => {
+        // SAFETY: handles are live, by the contract of `Driver`; other pointers refer to the caller's locals.
+        $api.check(stringify!($name), unsafe { ($api.$name)($($arg),*) })
+    };
+}
+
+impl Api {
+    fn check(&self, call: &'static str, code: u32) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        // SAFETY: neither function has preconditions, and the description is a static string or null.
+        let message = unsafe {
+            // The runtime also keeps the error for this thread, where the host application would take it for its own.
+            (self.hipGetLastError)();
+            let message = (self.hipGetErrorString)(code);
+            if message.is_null() { "unknown error".into() } else { CStr::from_ptr(message).to_string_lossy() }
+        };
+        Err(Error::Driver { call, code, message: message.into_owned() })
+    }
+
+    fn device_count(&self) -> Result<c_int> {
+        let mut count = 0;
+        match call!(self, hipInit(0)).and_then(|()| call!(self, hipGetDeviceCount(&mut count))) {
+            // With no GPU, ROCm 6 answers `hipInit` with the second code.
+            Err(Error::Driver { code: NO_DEVICE | INVALID_DEVICE, .. }) => Ok(0),
+            result => result.map(|()| count),
+        }
+    }
+}
+
+/// Checks that the HIP runtime at `path` has every function we call, and counts its devices.
+pub fn probe(path: &Path) -> Result<usize> {
+    Ok(Api::load(path)?.device_count()? as usize)
+}
+
+/// The devices of the HIP runtime at `path`.
+pub fn devices(path: &Path, kind: Kind) -> Result<Vec<(Info, Box<dyn Driver>)>> {
+    let api = Arc::new(Api::load(path)?);
+    let count = api.device_count()?;
+    super::watch_for_exit();
+    let describe = |ordinal| {
+        // SAFETY: a C structure of numbers, for which zero is valid.
+        let mut properties: hipDeviceProp_tR0600 = unsafe { std::mem::zeroed() };
+        call!(api, hipGetDevicePropertiesR0600(&mut properties, ordinal))?;
+        let info = Info {
+            kind,
+            ordinal: ordinal as u32,
+            name: text(&properties.name),
+            // Features follow the name, as in `gfx942:sramecc+:xnack-`.
+            arch: text(&properties.gcnArchName).split(':').next().unwrap_or_default().to_owned(),
+            processors: properties.multiProcessorCount as u32,
+            memory_bytes: properties.totalGlobalMem,
+        };
+        Ok((info, Box::new(Hip { api: api.clone(), ordinal }) as Box<dyn Driver>))
+    };
+    (0..count).map(describe).collect()
+}
+
+struct Hip {
+    api: Arc<Api>,
+    ordinal: c_int,
+}
+
+impl Hip {
+    /// Runs `body` with our device current on this thread.
+    fn with<T>(&self, body: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        let api = &*self.api;
+        let mut previous = 0;
+        call!(api, hipGetDevice(&mut previous))?;
+        if previous == self.ordinal {
+            return body(api);
+        }
+        call!(api, hipSetDevice(self.ordinal))?;
+        let result = body(api);
+        let restored = call!(api, hipSetDevice(previous));
+        result.and_then(|value| restored.map(|()| value))
+    }
+
+    /// Runs a call that returns a new object through a pointer.
+    fn create<T>(&self, body: impl FnOnce(&Api, &mut *mut T) -> Result<()>) -> Result<Handle> {
+        let mut object = null_mut();
+        self.with(|api| body(api, &mut object))?;
+        Ok(Handle::of(object))
+    }
+}
+
+impl Driver for Hip {
+    fn allocate(&self, space: Space, bytes: usize) -> Result<Handle> {
+        self.create(|api, memory| match space {
+            Space::Device => call!(api, hipMalloc(memory, bytes)),
+            Space::Pinned => call!(api, hipHostMalloc(memory, bytes, hip_sys::hipHostMallocDefault)),
+        })
+    }
+
+    fn destroy(&self, resource: Resource, handle: Handle) -> Result<()> {
+        self.with(|api| match resource {
+            Resource::Memory(Space::Device) => call!(api, hipFree(handle.ptr())),
+            Resource::Memory(Space::Pinned) => call!(api, hipHostFree(handle.ptr())),
+            Resource::Stream => call!(api, hipStreamDestroy(handle.ptr())),
+            Resource::Event => call!(api, hipEventDestroy(handle.ptr())),
+            Resource::Module => call!(api, hipModuleUnload(handle.ptr())),
+            Resource::Graph => call!(api, hipGraphExecDestroy(handle.ptr())),
+        })
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        self.create(|api, stream| call!(api, hipStreamCreateWithFlags(stream, hip_sys::hipStreamNonBlocking)))
+    }
+
+    fn synchronize(&self, stream: Handle) -> Result<()> {
+        self.with(|api| call!(api, hipStreamSynchronize(stream.ptr())))
+    }
+
+    unsafe fn copy(&self, stream: Handle, to: Address, from: Address, bytes: usize) -> Result<()> {
+        let kind = hip_sys::hipMemcpyKind_hipMemcpyDefault;
+        self.with(|api| call!(api, hipMemcpyAsync(to as *mut c_void, from as *const c_void, bytes, kind, stream.ptr())))
+    }
+
+    fn fill(&self, stream: Handle, to: Address, byte: u8, bytes: usize) -> Result<()> {
+        self.with(|api| call!(api, hipMemsetAsync(to as *mut c_void, byte.into(), bytes, stream.ptr())))
+    }
+
+    fn load_module(&self, code: &[u8]) -> Result<Handle> {
+        self.create(|api, module| call!(api, hipModuleLoadData(module, code.as_ptr().cast())))
+    }
+
+    fn function(&self, module: Handle, name: &CStr, _shared_bytes: u32) -> Result<Handle> {
+        self.create(|api, function| call!(api, hipModuleGetFunction(function, module.ptr(), name.as_ptr())))
+    }
+
+    unsafe fn launch(&self, stream: Handle, function: Handle, at: Geometry, arguments: *mut *mut c_void) -> Result<()> {
+        let Geometry { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = at;
+        let (function, stream) = (function.ptr(), stream.ptr());
+        self.with(|api| {
+            call!(
+                api,
+                hipModuleLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_bytes, stream, arguments, null_mut())
+            )
+        })
+    }
+
+    fn create_event(&self) -> Result<Handle> {
+        self.create(|api, event| call!(api, hipEventCreateWithFlags(event, hip_sys::hipEventDefault)))
+    }
+
+    fn record(&self, stream: Handle, event: Handle) -> Result<()> {
+        self.with(|api| call!(api, hipEventRecord(event.ptr(), stream.ptr())))
+    }
+
+    fn wait(&self, event: Handle) -> Result<()> {
+        self.with(|api| call!(api, hipEventSynchronize(event.ptr())))
+    }
+
+    fn elapsed_ms(&self, start: Handle, end: Handle) -> Result<f32> {
+        let mut milliseconds = 0.0;
+        self.with(|api| call!(api, hipEventElapsedTime(&mut milliseconds, start.ptr(), end.ptr())))?;
+        Ok(milliseconds)
+    }
+
+    fn begin_capture(&self, stream: Handle) -> Result<()> {
+        let mode = hip_sys::hipStreamCaptureMode_hipStreamCaptureModeThreadLocal;
+        self.with(|api| call!(api, hipStreamBeginCapture(stream.ptr(), mode)))
+    }
+
+    fn end_capture(&self, stream: Handle) -> Result<Handle> {
+        self.create(|api, executable| {
+            let mut graph = null_mut();
+            call!(api, hipStreamEndCapture(stream.ptr(), &mut graph))?;
+            let instantiated = call!(api, hipGraphInstantiateWithFlags(executable, graph, 0));
+            call!(api, hipGraphDestroy(graph)).unwrap_or_else(super::warn);
+            instantiated
+        })
+    }
+
+    fn launch_graph(&self, stream: Handle, graph: Handle) -> Result<()> {
+        self.with(|api| call!(api, hipGraphLaunch(graph.ptr(), stream.ptr())))
+    }
+}

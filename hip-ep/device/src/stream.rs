@@ -1,0 +1,194 @@
+//! Streams and the work they carry: copies, kernels, events and graphs.
+
+use std::ffi::{CString, c_void};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use crate::driver::{self, Handle, Resource};
+use crate::{Address, Device, Error, Pinned, Result, lock};
+
+/// A driver's object, destroyed with its owner.
+struct Owned {
+    device: Device,
+    resource: Resource,
+    handle: Handle,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        driver::release(self.device.driver(), self.resource, self.handle);
+    }
+}
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Geometry {
+    /// Workgroups.
+    pub grid: [u32; 3],
+    /// Threads in a workgroup.
+    pub block: [u32; 3],
+    /// Dynamic shared memory for each workgroup.
+    pub shared_bytes: u32,
+}
+
+/// A loaded kernel.
+pub struct Function {
+    handle: Handle,
+    // HIP may read a module's image after loading it, so the image is dropped last.
+    _module: Owned,
+    _code: Arc<[u8]>,
+}
+
+/// A point in a stream.
+pub struct Event(Owned);
+
+impl Event {
+    /// Blocks until the stream has reached the event.
+    pub fn wait(&self) -> Result<()> {
+        self.0.device.driver().wait(self.0.handle)
+    }
+
+    /// Device time since `start`. The stream must have reached both.
+    pub fn milliseconds_since(&self, start: &Event) -> Result<f32> {
+        self.0.device.driver().elapsed_ms(start.0.handle, self.0.handle)
+    }
+}
+
+/// Recorded stream work, ready to be replayed. The memory and kernels it names must outlive its launches.
+pub struct Graph(Owned);
+
+impl Device {
+    fn own(&self, resource: Resource, handle: Handle) -> Owned {
+        Owned { device: self.clone(), resource, handle }
+    }
+
+    pub fn stream(&self) -> Result<Stream> {
+        Ok(Stream(self.own(Resource::Stream, self.driver().create_stream()?)))
+    }
+
+    pub fn event(&self) -> Result<Event> {
+        Ok(Event(self.own(Resource::Event, self.driver().create_event()?)))
+    }
+
+    /// Loads kernel `name` of a code object, for launches with up to `shared_bytes` of dynamic shared memory.
+    pub fn load(&self, code: Arc<[u8]>, name: &str, shared_bytes: u32) -> Result<Function> {
+        let name = CString::new(name).map_err(|_| Error::Unavailable(format!("invalid kernel name {name:?}")))?;
+        let module = self.own(Resource::Module, self.driver().load_module(&code)?);
+        let handle = self.driver().function(module.handle, &name, shared_bytes)?;
+        Ok(Function { handle, _module: module, _code: code })
+    }
+
+    /// Runs the copies that `body` asks for, and waits for them all at once.
+    pub fn transfer<'a>(&self, body: impl FnOnce(&mut Transfer<'a>) -> Result<()>) -> Result<()> {
+        let idle = lock(&self.0.idle_streams).pop();
+        let stream = idle.map_or_else(|| self.driver().create_stream(), Ok)?;
+        let mut transfer = Transfer { device: self.clone(), stream, staged: Vec::new(), borrows: PhantomData };
+        let queued = body(&mut transfer);
+        let finished = self.driver().synchronize(stream);
+        if finished.is_err() {
+            // Work may be left in it.
+            driver::release(self.driver(), Resource::Stream, stream);
+            return queued.and(finished);
+        }
+        lock(&self.0.idle_streams).push(stream);
+        for (staging, destination) in transfer.staged {
+            destination.into_iter().for_each(|bytes| staging.read(0, bytes));
+        }
+        queued
+    }
+}
+
+/// A queue of work that runs in order.
+pub struct Stream(Owned);
+
+impl Stream {
+    fn driver(&self) -> &dyn driver::Driver {
+        self.0.device.driver()
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.driver().synchronize(self.0.handle)
+    }
+
+    /// Queues a copy between blocks of device or pinned memory.
+    pub fn copy(&mut self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: an `Address` is never ordinary host memory.
+        unsafe { self.driver().copy(self.0.handle, to, from, bytes) }
+    }
+
+    pub fn fill(&mut self, to: Address, byte: u8, bytes: usize) -> Result<()> {
+        if bytes == 0 { Ok(()) } else { self.driver().fill(self.0.handle, to, byte, bytes) }
+    }
+
+    /// Queues a kernel, with one word for each of its parameters. A narrower parameter takes the low bytes of its word.
+    pub fn launch(&mut self, function: &Function, at: Geometry, arguments: &[u64]) -> Result<()> {
+        let mut pointers: Vec<*mut c_void> =
+            arguments.iter().map(|word| (&raw const *word).cast_mut().cast()).collect();
+        // SAFETY: the driver copies the arguments before it returns. Kernels and their argument lists come from one
+        // generator.
+        unsafe { self.driver().launch(self.0.handle, function.handle, at, pointers.as_mut_ptr()) }
+    }
+
+    pub fn record(&mut self, event: &Event) -> Result<()> {
+        self.driver().record(self.0.handle, event.0.handle)
+    }
+
+    /// Records the work that `body` queues, without running it. `body` must not allocate, free or synchronise.
+    pub fn capture(&mut self, body: impl FnOnce(&mut Stream) -> Result<()>) -> Result<Graph> {
+        self.driver().begin_capture(self.0.handle)?;
+        let queued = body(self);
+        let graph = self.driver().end_capture(self.0.handle).map(|graph| self.0.device.own(Resource::Graph, graph));
+        queued.and(graph).map(Graph)
+    }
+
+    pub fn replay(&mut self, graph: &Graph) -> Result<()> {
+        self.driver().launch_graph(self.0.handle, graph.0.handle)
+    }
+}
+
+/// Up to this size a copy goes through our own pinned memory, which lets a batch share one wait. Above it the driver's
+/// pipelined staging is faster.
+const STAGING_LIMIT: usize = 1 << 20;
+
+/// A batch of copies, made by [`Device::transfer`]. Host memory stays borrowed until the batch has finished.
+pub struct Transfer<'a> {
+    device: Device,
+    stream: Handle,
+    /// Staging blocks, and for a download where the block goes afterwards.
+    staged: Vec<(Pinned, Option<&'a mut [u8]>)>,
+    borrows: PhantomData<&'a mut &'a ()>,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn upload(&mut self, to: Address, bytes: &'a [u8]) -> Result<()> {
+        if bytes.is_empty() || bytes.len() > STAGING_LIMIT {
+            return self.copy(to, bytes.as_ptr() as Address, bytes.len());
+        }
+        let mut staging = self.device.pinned(bytes.len())?;
+        staging.write(0, bytes);
+        self.copy(to, staging.address(), bytes.len())?;
+        self.staged.push((staging, None));
+        Ok(())
+    }
+
+    pub fn download(&mut self, bytes: &'a mut [u8], from: Address) -> Result<()> {
+        if bytes.is_empty() || bytes.len() > STAGING_LIMIT {
+            return self.copy(bytes.as_mut_ptr() as Address, from, bytes.len());
+        }
+        let staging = self.device.pinned(bytes.len())?;
+        self.copy(staging.address(), from, bytes.len())?;
+        self.staged.push((staging, Some(bytes)));
+        Ok(())
+    }
+
+    pub fn copy(&mut self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        if bytes == 0 || to == from {
+            return Ok(());
+        }
+        // SAFETY: ordinary host memory is borrowed for `'a`, which outlasts the wait in `Device::transfer`.
+        unsafe { self.device.driver().copy(self.stream, to, from, bytes) }
+    }
+}
