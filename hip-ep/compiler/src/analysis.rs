@@ -68,7 +68,7 @@ impl Constants {
             let allowance = match node.op {
                 Op::Constant(Data::Splat(_)) => 0,
                 // Half weights may be widened once and for all; quantised ones must stay as they are.
-                Op::Constant(_) | Op::Materialize | Op::Reduce { .. } | Op::Contract => {
+                ref op if op.is_anchor() || matches!(op, Op::Constant(_) | Op::Materialize | Op::Reduce { .. }) => {
                     ty.bytes().eval(&[]) as u64 * if ty.dtype.is_half() { 2 } else { 1 }
                 }
                 _ => sources.iter().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes)),

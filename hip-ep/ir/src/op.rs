@@ -41,6 +41,35 @@ pub enum Op {
     },
     /// `result[g, m, n] = Σ a[g, m, k] · b[g, n, k]`.
     Contract,
+    /// A contraction of `a[g, m, k]` with the weights `(q - zeros[g, n, k / block]) · scales[g, n, k / block]`.
+    /// The operands are `a`, `words`, `scales` and `zeros`. `words[g, n, ·]` is `uint32` and holds the `q` of
+    /// `bits` bits each: the even ones of a word in its low half and the odd ones in its high half, lowest first.
+    /// A row of words is a multiple of 16 bytes.
+    QuantizedContract {
+        bits: u32,
+        block: u32,
+    },
+    /// Softmax attention. The operands are `q[g, m, d]`, `k[g, n, d]` and `v[g, n, e]` of a half type; a `float32`
+    /// `bias[g, m, n]`; and per query, in `[g, m]`, the `int32` first key and end of the keys that it sees, and a
+    /// `float32` logit that takes part in the softmax without a value. A query that sees no key yields zeros.
+    ///
+    /// The keys are dealt out to `s` parts. The results are each part's output, `[g·s, m, e]`, and the logarithm
+    /// of its softmax's denominator, `[g·s, m]`.
+    Attention {
+        scale: f32,
+        /// If not zero, scaled scores become `softcap · tanh(score / softcap)` before the bias.
+        softcap: f32,
+        /// Whether a softmax that is NaN, as when the bias hides every key, yields zeros.
+        zero_nan: bool,
+    },
+    /// Copies of tensors with some elements replaced, or combined with new ones. The operands are one tensor for
+    /// each result, as many updates, which all have one shape, and integers in that shape. The update at `i` goes
+    /// to `index(i)`, which uses the integers as a gather does; one that is out of range goes nowhere.
+    Scatter {
+        index: Vec<Expr>,
+        limits: Vec<Expr>,
+        combine: Option<Combine>,
+    },
 
     /// Fails the run with `message` unless `condition` is non-zero. Each `{}` shows the next of `values`.
     Check {
@@ -85,6 +114,9 @@ impl Op {
             Self::Materialize => "materialize",
             Self::Reduce { .. } => "reduce",
             Self::Contract => "contract",
+            Self::QuantizedContract { .. } => "quantized_contract",
+            Self::Attention { .. } => "attention",
+            Self::Scatter { .. } => "scatter",
             Self::Check { .. } => "check",
             Self::Read(_) => "read",
             Self::Define(..) => "define",
@@ -92,6 +124,11 @@ impl Op {
             Self::While { .. } => "while",
             Self::Kernel(_) => "kernel",
         }
+    }
+
+    /// Whether it has a loop of its own, around which a kernel of the kind [`KernelKind::Anchored`] is built.
+    pub fn is_anchor(&self) -> bool {
+        matches!(self, Self::Contract | Self::QuantizedContract { .. } | Self::Attention { .. } | Self::Scatter { .. })
     }
 
     /// Every expression that the operator holds.
@@ -102,7 +139,9 @@ impl Op {
             Self::Join(pieces) => {
                 pieces.iter_mut().flat_map(|piece| piece.index.iter_mut().chain([&mut piece.condition])).collect()
             }
-            Self::Gather { index, limits } => index.iter_mut().chain(limits).collect(),
+            Self::Gather { index, limits } | Self::Scatter { index, limits, .. } => {
+                index.iter_mut().chain(limits).collect()
+            }
             Self::Check { condition, values, .. } => values.iter_mut().chain([condition]).collect(),
             Self::If { condition, symbols } => {
                 symbols.iter_mut().flat_map(|merged| &mut merged.values).chain([condition]).collect()

@@ -136,6 +136,14 @@ fn signature(graph: &Graph, node: &Node) -> Outcome {
             source.dtype == DType::I64 && source.count().as_const() == Some(symbols.len() as i64),
             "needs one int64 element for each symbol",
         ),
+        (Op::Attention { .. }, _, _) => attention(&inputs, &outputs),
+        (Op::Scatter { index, limits, .. }, _, [_, ..]) if inputs.len() == 2 * outputs.len() + limits.len() => {
+            let (data, rest) = inputs.split_at(outputs.len());
+            require(data == outputs && data.iter().all(|ty| ty.shape == data[0].shape), "needs results like its data")?;
+            require(index.len() == data[0].rank(), INDEX)?;
+            require(rest.iter().all(|ty| ty.shape == rest[0].shape), "needs updates and indices of one shape")?;
+            require(data.iter().zip(rest).all(|(old, new)| old.dtype == new.dtype), "cannot change the element type")
+        }
         (op, _, [result]) => tensor_signature(op, &inputs, result),
         _ => Err(ARITY),
     }
@@ -185,8 +193,25 @@ fn tensor_signature(op: &Op, inputs: &[&TensorType], result: &TensorType) -> Out
             }
             _ => Err("needs shapes [g, m, k] and [g, n, k], and yields [g, m, n]"),
         },
+        (Op::QuantizedContract { bits, block }, [a, words, scales, zeros]) => {
+            require([2, 4, 8].contains(bits) && *block >= 16 && block.is_power_of_two(), "has an unknown packing")?;
+            require([a, words, scales, zeros, &result].iter().all(|ty| ty.rank() == 3), "needs three dimensions")?;
+            require(
+                words.dtype == DType::U32 && scales == zeros && scales.dtype == a.dtype,
+                "has the wrong element types",
+            )
+        }
         _ => Err(ARITY),
     }
+}
+
+fn attention(inputs: &[&TensorType], outputs: &[&TensorType]) -> Outcome {
+    let ([q, k, v, ..], [result, _]) = (inputs, outputs) else { return Err(ARITY) };
+    let ranks = inputs.iter().chain(outputs).map(|ty| ty.rank());
+    require(ranks.eq([3, 3, 3, 3, 2, 2, 2, 3, 2]), "has operands or results of the wrong number or rank")?;
+    require(q.dtype.is_half() && k.dtype == q.dtype && v.dtype == q.dtype, "needs operands of one half type")?;
+    let head = |size: &crate::Expr| size.as_const().is_some_and(|size| (1..=256).contains(&size));
+    require(head(&q.shape[2]) && head(&v.shape[2]) && v.shape[2] == result.shape[2], "needs fixed head sizes up to 256")
 }
 
 fn constant(data: &Data, result: &TensorType) -> Outcome {

@@ -110,6 +110,8 @@ impl Fault {
 pub struct Launch {
     /// The first whose condition is non-zero runs. If there is none, nothing does.
     pub variants: Vec<Variant>,
+    /// A copy's source and destination. If the host has bound them to one address, nothing runs.
+    pub unless_same: Option<[Buffer; 2]>,
     /// The names of the ONNX nodes fused into it.
     pub nodes: Vec<String>,
     /// The arithmetic that it must do, and the bytes that it must move.

@@ -1,7 +1,7 @@
 //! Contractions. The loop is the template in `kernels/contract.hip`; this writes the three functions that it
 //! takes: how to fetch 16 bytes of each operand, and what to do with a few finished sums.
 
-use hip_ep_ir::{DType, Expr, Node, ValueId};
+use hip_ep_ir::{Expr, Node, ValueId};
 use hip_ep_program::Vendor;
 
 use super::emitter::{Access, Emitter, Local};
@@ -11,66 +11,81 @@ use super::tiles::{self, Tile};
 use super::values::Arm;
 use super::{Fused, divisible};
 
-const AMD: &[&str] = &[TILES, include_str!("../kernels/matrix_amd.hip"), CONTRACT];
-const NVIDIA: &[&str] = &[TILES, include_str!("../kernels/matrix_nvidia.hip"), CONTRACT];
-const TILES: &str = include_str!("../kernels/tiles.hip");
-const CONTRACT: &str = include_str!("../kernels/contract.hip");
-
 pub fn generate(fused: &Fused<'_>, node: &Node) -> Vec<Generated> {
-    let dtype = fused.ty(node.inputs[0]).dtype;
-    let tiles = tiles::choose(fused.target, dtype, &fused.kernel.space);
-    tiles.into_iter().map(|(condition, tile)| variant(fused, node, dtype, tile, condition)).collect()
+    let tiles = tiles::choose(fused.target, fused.ty(node.inputs[0]).dtype, &fused.kernel.space);
+    let fetch_b = |e: &mut Emitter<'_, '_>, depth| fetcher(e, "fetch_b", node.inputs[1], depth);
+    tiles.into_iter().map(|(condition, tile)| tiled(fused, node, tile, condition, None, fetch_b)).collect()
 }
 
-fn variant(fused: &Fused<'_>, node: &Node, dtype: DType, tile: Tile, condition: Expr) -> Generated {
-    let space = &fused.kernel.space;
-    let depth = tile.depth_bytes * 8 / i64::from(dtype.bits());
-    let steps = fused.ty(node.inputs[0]).shape[2].div_ceil(depth);
+/// One variant. `fetch_b` writes the function of that name, with the help of `template`.
+pub fn tiled(
+    fused: &Fused<'_>,
+    node: &Node,
+    tile: Tile,
+    condition: Expr,
+    template: Option<&'static str>,
+    fetch_b: impl FnOnce(&mut Emitter<'_, '_>, i64) -> bool,
+) -> Generated {
+    let (space, a) = (&fused.kernel.space, fused.ty(node.inputs[0]));
+    let depth = tile.depth_bytes * 8 / i64::from(a.dtype.bits());
     let mut e = Emitter::new(fused);
     let a_across = fetcher(&mut e, "fetch_a", node.inputs[0], depth);
-    let b_across = fetcher(&mut e, "fetch_b", node.inputs[1], depth);
-
-    let width =
-        [8, 4, 2].into_iter().find(|&width| width <= fused.widest_vector() && divisible(&space[2], width)).unwrap_or(1);
-    let head = format!("auto finish = [&](Index g, Index row, Index item, const {}* sums) LAMBDA", compute_type(dtype));
-    e.braces(&head, ";", |e| {
-        let (g, row, item) =
-            (e.variable("g", &space[0]), e.variable("row", &space[1]), e.variable("item", space[2].div_floor(width)));
-        let column = item * width + e.lanes(width);
-        let text = if width > 1 { "sums[l]" } else { "sums[0]" }.to_owned();
-        e.bound.insert(node.outputs[0], Local { text, varies: width > 1 });
-        e.store(0..fused.node.outputs.len(), &[g, row, column], None);
-    });
+    let b_across = fetch_b(&mut e, depth);
+    let width = finisher(&mut e, node, fused.widest_vector());
 
     let Tile { rows, columns, depth_bytes, waves: [down, right, deep], stages, .. } = tile;
-    let ty = storage_type(dtype);
-    let (engine, spilled_rows, stem) = match dtype.is_half() {
-        true => (
-            format!("MatrixEngine<{ty}, {rows}, {columns}, {depth_bytes}, {down}, {right}, {deep}>"),
-            16 * down * deep,
-            "mma",
-        ),
-        false => (format!("RegisterEngine<{ty}, {rows}, {columns}, {depth_bytes}>"), rows.min(32), "gemm"),
+    let ty = storage_type(a.dtype);
+    let sizes = format!("{ty}, {rows}, {columns}, {depth_bytes}");
+    let (engine, spilled_rows, stem) = match a.dtype.is_half() {
+        true => (format!("MatrixEngine<{sizes}, {down}, {right}, {deep}>"), 16 * down * deep, "mma"),
+        false => (format!("RegisterEngine<{sizes}>"), rows.min(32), "gemm"),
     };
-    let spilled_bytes = spilled_rows * (columns + 8) * i64::from(dtype.bits().max(32) / 8);
-    let shared_bytes = (stages * (rows + columns) * depth_bytes).max(spilled_bytes);
-    let sizes: Vec<String> = space.iter().chain([&steps]).map(|size| e.index(size)).collect();
-    e.line(format!(
-        "contract<{engine}, {stages}, {width}, {a_across}, {b_across}, {shared_bytes}, Index>({}, fetch_a, fetch_b, finish);",
-        sizes.join(", ")
-    ));
+    let spilled_bytes = spilled_rows * (columns + 8) * i64::from(a.dtype.bits().max(32) / 8);
+    let bytes = (stages * (rows + columns) * depth_bytes).max(spilled_bytes);
+    let sizes: Vec<String> = space.iter().chain([&a.shape[2].div_ceil(depth)]).map(|size| e.index(size)).collect();
+    let parameters = format!("{engine}, {stages}, {width}, {a_across}, {b_across}, {bytes}, Index");
+    e.line(format!("contract<{parameters}>({}, fetch_a, fetch_b, finish);", sizes.join(", ")));
 
-    let (templates, shared_bytes) = match fused.target.vendor() {
-        Vendor::Amd => (AMD, 0),
-        Vendor::Nvidia => (NVIDIA, shared_bytes),
-    };
     let shape = Shape::new(format!("{stem}_{ty}_{rows}x{columns}"), tile.threads(), tile.count(space));
-    e.finish(Shape { templates, shared_bytes, condition, ..shape })
+    let templates = template.into_iter().chain([include_str!("../kernels/contract.hip")]);
+    e.finish(Shape { condition, ..with_tiles(fused, shape, bytes, templates) })
+}
+
+/// The shape of a kernel that keeps `bytes` of tiles in shared memory, and uses `templates` beside theirs.
+pub fn with_tiles(
+    fused: &Fused<'_>,
+    shape: Shape,
+    bytes: i64,
+    templates: impl IntoIterator<Item = &'static str>,
+) -> Shape {
+    let (matrix, shared_bytes) = match fused.target.vendor() {
+        Vendor::Amd => (include_str!("../kernels/matrix_amd.hip"), 0),
+        Vendor::Nvidia => (include_str!("../kernels/matrix_nvidia.hip"), bytes),
+    };
+    let common = [include_str!("../kernels/tiles.hip"), matrix, include_str!("../kernels/feed.hip")];
+    Shape { templates: common.into_iter().chain(templates).collect(), shared_bytes, ..shape }
+}
+
+/// Writes `finish`, the epilogue on up to `widest` neighbouring sums of the node's first result. Returns how many.
+pub fn finisher(e: &mut Emitter<'_, '_>, node: &Node, widest: i64) -> i64 {
+    let fused = e.fused;
+    let space = &fused.kernel.space;
+    let width = [8, 4, 2].into_iter().find(|&width| width <= widest && divisible(&space[2], width)).unwrap_or(1);
+    let sum = compute_type(fused.ty(node.outputs[0]).dtype);
+    e.braces(&format!("auto finish = [&](Index g, Index row, Index item, const {sum}* sums) LAMBDA"), ";", |e| {
+        let (g, row) = (e.variable("g", &space[0]), e.variable("row", &space[1]));
+        let column = e.variable("item", space[2].div_floor(width)) * width + e.lanes(width);
+        let text = if width > 1 { "sums[l]" } else { "sums[0]" }.to_owned();
+        e.bound.insert(node.outputs[0], Local { text, varies: width > 1 });
+        let others: Vec<usize> = node.outputs[1..].iter().filter_map(|&other| fused.result(other)).collect();
+        e.store((0..fused.node.outputs.len()).filter(|result| !others.contains(result)), &[g, row, column], None);
+    });
+    width
 }
 
 /// Writes the function that gives chunk `chunk` of step `step` of an operand's row: its address if it lies in
 /// memory as it is, else its elements. Returns whether neighbouring threads should take neighbouring rows.
-fn fetcher(e: &mut Emitter<'_, '_>, name: &str, operand: ValueId, depth: i64) -> bool {
+pub fn fetcher(e: &mut Emitter<'_, '_>, name: &str, operand: ValueId, depth: i64) -> bool {
     let ty = e.fused.ty(operand);
     let width = i64::from(128 / ty.dtype.bits());
     e.braces(&format!("auto {name} = [&](Index g, Index row, Index step, Index chunk) LAMBDA"), ";", |e| {

@@ -1,11 +1,14 @@
 //! From a fused graph to a program: the source of each kernel, and the steps that launch them.
 
+mod attention;
 mod contract;
 mod emitter;
 mod index;
 mod pointwise;
+mod quantized;
 mod rows;
 mod scalar;
+mod scatter;
 mod schedule;
 mod source;
 mod tiles;
@@ -89,23 +92,51 @@ impl<'g> Fused<'g> {
         Expr::sum(self.nodes().iter().filter_map(|node| match &node.op {
             Op::Map(op) if !op.is_conversion() => Some(self.ty(node.outputs[0]).count()),
             Op::Reduce { .. } => Some(self.ty(node.inputs[0]).count()),
-            Op::Contract => Some(self.ty(node.outputs[0]).count() * &self.ty(node.inputs[0]).shape[2] * 2),
+            Op::Contract | Op::QuantizedContract { .. } => {
+                Some(self.ty(node.outputs[0]).count() * &self.ty(node.inputs[0]).shape[2] * 2)
+            }
+            Op::Attention { .. } => {
+                let depth = &self.ty(node.inputs[0]).shape[2] + &self.ty(node.inputs[2]).shape[2];
+                Some(self.ty(node.inputs[3]).count() * depth * 2)
+            }
             _ => None,
         }))
     }
 
-    /// Its variants, of which the first whose condition holds runs.
-    fn generate(&self) -> Result<Vec<Generated>, Error> {
-        let anchors: Vec<&Node> =
-            self.nodes().iter().filter(|node| matches!(node.op, Op::Reduce { .. } | Op::Contract)).collect();
-        match (self.kernel.kind, self.kernel.space.len(), &anchors[..]) {
-            _ if self.kernel.space.first().is_some_and(|extent| extent.is(0)) => Ok(Vec::new()),
-            (KernelKind::Pointwise, 1, []) => Ok(pointwise::generate(self)),
-            (KernelKind::Rows, 2, _) if anchors.iter().all(|node| node.op != Op::Contract) => Ok(rows::generate(self)),
-            (KernelKind::Anchored, 3, [node]) if node.op == Op::Contract => Ok(contract::generate(self, node)),
-            (kind, ..) => Err(Error::Unsupported(format!("'{}' is not a well-formed {kind} kernel", self.node.label))),
-        }
+    /// The launches that compute it, in order.
+    fn generate(&self) -> Result<Vec<Stage>, Error> {
+        let anchors: Vec<&Node> = self.nodes().iter().filter(|node| node.op.is_anchor()).collect();
+        let reduces = self.nodes().iter().any(|node| matches!(node.op, Op::Reduce { .. }));
+        let variants = match (self.kernel.kind, self.kernel.space.len(), &anchors[..], reduces) {
+            _ if self.kernel.space.first().is_some_and(|extent| extent.is(0)) => Vec::new(),
+            (KernelKind::Pointwise, 1, [], false) => pointwise::generate(self),
+            (KernelKind::Rows, 2, [], _) => rows::generate(self),
+            (KernelKind::Anchored, _, [node], false) if self.kernel.space == self.ty(node.outputs[0]).shape => {
+                match node.op {
+                    Op::Attention { .. } => attention::generate(self, node),
+                    Op::Scatter { .. } => return Ok(scatter::generate(self, node)),
+                    Op::QuantizedContract { bits, block } => quantized::generate(self, node, bits, block),
+                    _ => contract::generate(self, node),
+                }
+            }
+            (kind, ..) => {
+                return Err(Error::Unsupported(format!("'{}' is not a well-formed {kind} kernel", self.node.label)));
+            }
+        };
+        Ok(vec![Stage { variants, unless_same: None }])
     }
+
+    /// The position among the kernel's results of a value in its region, if it is stored.
+    fn result(&self, value: ValueId) -> Option<usize> {
+        self.node.regions[0].results.iter().position(|&result| result == value)
+    }
+}
+
+/// One launch of a kernel node.
+struct Stage {
+    /// The first whose condition holds runs.
+    variants: Vec<Generated>,
+    unless_same: Option<[Buffer; 2]>,
 }
 
 /// Those of `candidates` that can be the first whose condition holds, each with its condition. The last always holds.

@@ -164,10 +164,7 @@ fn emit<'k, 'g>(fused: &'k Fused<'g>, plan: Plan, may_hold: bool) -> Emitter<'k,
             let fold = format!("[&]({ty} a, {ty} b) {{ return {}; }}", apply(combine.op(), &["a", "b"], dtype, dtype));
             let Local { text, varies } = &total;
             let (first, count) = if *varies { (text.replace("[l]", ""), width) } else { (format!("&{text}"), 1) };
-            e.line(format!(
-                "fold_team<{threads}, {team}, {stride}, {count}, {}>({first}, {fold});",
-                compute_type(dtype)
-            ));
+            e.line(format!("fold_team<{threads}, {team}, {stride}, {count}, {ty}>({first}, {fold});"));
         }
         e.bound.insert(node.outputs[0], total);
     }

@@ -6,7 +6,7 @@ use hip_ep_ir::{Block, Data, Expr, Graph, Kernel, Node, Op, ValueId};
 use hip_ep_program::{Allocation, Buffer, Constant, Launch, Port, Program, Segment, Step, Target, Variant};
 
 use super::Fused;
-use super::source::LARGEST_SHORT_INDEX;
+use super::source::{Generated, LARGEST_SHORT_INDEX};
 use crate::Error;
 use crate::analysis::is_static;
 
@@ -207,27 +207,36 @@ impl Scheduler<'_> {
         let buffers = node.inputs.iter().chain(&node.outputs).map(|value| self.buffers[value]).collect();
         let target = self.program.target.clone();
         let fused = Fused::new(self.graph, &target, node, kernel, buffers);
-        let mut variants = Vec::new();
-        for generated in fused.generate()? {
-            for size in generated.short_indices.into_iter().filter(|size| steps.short_indices.insert(size.clone())) {
-                let message = "a tensor with dynamic dimensions reaches {} elements, past the limit of 2^31".to_owned();
-                steps.done.push(Step::Check {
-                    condition: size.less_than(LARGEST_SHORT_INDEX),
-                    message,
-                    values: vec![size],
-                });
-            }
-            let kernel = *self.kernels.entry(generated.source.source.clone()).or_insert_with(|| {
-                self.program.kernels.push(generated.source);
-                self.program.kernels.len() - 1
-            });
-            let (condition, workgroups) = (generated.condition, generated.workgroups);
-            variants.push(Variant { condition, kernel, workgroups, arguments: generated.arguments });
+        for stage in fused.generate()? {
+            let variants = stage.variants.into_iter().map(|generated| self.variant(generated, steps)).collect();
+            let (flops, bytes) = match stage.unless_same {
+                Some(_) => (0.into(), self.graph.tensor(node.outputs[0]).bytes() * 2),
+                None => (fused.flops(), Expr::sum(fused.buffer_types().map(|ty| ty.bytes()))),
+            };
+            let launches = if at_load { &mut self.program.prepare } else { &mut steps.segment.launches };
+            launches.push(Launch { variants, unless_same: stage.unless_same, nodes: fused.labels(), flops, bytes });
         }
-
-        let bytes = Expr::sum(fused.buffer_types().map(|ty| ty.bytes()));
-        let launches = if at_load { &mut self.program.prepare } else { &mut steps.segment.launches };
-        launches.push(Launch { variants, nodes: fused.labels(), flops: fused.flops(), bytes });
         Ok(())
+    }
+
+    fn variant(&mut self, generated: Generated, steps: &mut Steps) -> Variant {
+        for size in generated.short_indices.into_iter().filter(|size| steps.short_indices.insert(size.clone())) {
+            let message = "a tensor with dynamic dimensions reaches {} elements, past the limit of 2^31".to_owned();
+            steps.done.push(Step::Check {
+                condition: size.less_than(LARGEST_SHORT_INDEX),
+                message,
+                values: vec![size],
+            });
+        }
+        let kernel = *self.kernels.entry(generated.source.source.clone()).or_insert_with(|| {
+            self.program.kernels.push(generated.source);
+            self.program.kernels.len() - 1
+        });
+        Variant {
+            condition: generated.condition,
+            kernel,
+            workgroups: generated.workgroups,
+            arguments: generated.arguments,
+        }
     }
 }

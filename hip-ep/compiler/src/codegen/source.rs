@@ -16,7 +16,7 @@ pub struct Shape {
     /// A few words on what it does.
     pub stem: String,
     /// The text of the templates that it uses.
-    pub templates: &'static [&'static str],
+    pub templates: Vec<&'static str>,
     pub threads: i64,
     pub shared_bytes: i64,
     pub workgroups: Expr,
@@ -25,7 +25,7 @@ pub struct Shape {
 
 impl Shape {
     pub fn new(stem: impl Into<String>, threads: i64, workgroups: Expr) -> Self {
-        Self { stem: stem.into(), templates: &[], threads, shared_bytes: 0, workgroups, condition: 1.into() }
+        Self { stem: stem.into(), templates: Vec::new(), threads, shared_bytes: 0, workgroups, condition: 1.into() }
     }
 }
 

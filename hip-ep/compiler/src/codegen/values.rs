@@ -63,8 +63,10 @@ impl Emitter<'_, '_> {
     }
 
     /// The number that fills a value, if one does.
-    fn literal(&self, value: ValueId) -> Option<Scalar> {
-        match &self.fused.definitions.get(&value)?.op {
+    pub fn literal(&self, value: ValueId) -> Option<Scalar> {
+        let node = self.fused.definitions.get(&value)?;
+        match &node.op {
+            Op::View(_) | Op::Reshape | Op::Transpose(_) => self.literal(node.inputs[0]),
             Op::Constant(Data::Splat(element)) => Scalar::decode(self.fused.ty(value).dtype, element, 0),
             _ => None,
         }
@@ -170,7 +172,7 @@ impl Emitter<'_, '_> {
         }
     }
 
-    fn write(&mut self, result: usize, address: &Expr, local: &Local) {
+    pub fn write(&mut self, result: usize, address: &Expr, local: &Local) {
         let dtype = self.fused.ty(self.fused.node.outputs[result]).dtype;
         let (varies, start) = (self.varies(address), self.vector_start(address, dtype));
         self.accesses.push(Access { address: address.clone(), scattered: varies && start.is_none() });
@@ -182,11 +184,29 @@ impl Emitter<'_, '_> {
         self.line(format!("store_pack(out{result}, {offset}, {pack});"));
     }
 
+    /// Writes the function `name`, from coordinates to the `width` elements of `value` that start there, as they
+    /// lie in memory. The last coordinate counts in units of `width`.
+    pub fn accessor(&mut self, name: &str, value: ValueId, width: i64) {
+        let ty = self.fused.ty(value);
+        let parameters: Vec<String> = (0..ty.rank()).map(|axis| format!("Index i{axis}")).collect();
+        self.braces(&format!("auto {name} = [&]({}) LAMBDA", parameters.join(", ")), ";", |e| {
+            let unit = |axis: usize| if axis + 1 == ty.rank() { width } else { 1 };
+            let mut coordinate =
+                |(axis, size): (usize, &Expr)| e.variable(format!("i{axis}"), size.div_floor(unit(axis)));
+            let mut at: Vec<Expr> = ty.shape.iter().enumerate().map(&mut coordinate).collect();
+            at[ty.rank() - 1] = &at[ty.rank() - 1] * width + e.lanes(width);
+            let local = e.value(value, &at);
+            let pack = e.pack(ty.dtype, &local);
+            e.line(format!("return {pack};"));
+        });
+    }
+
     /// Gathers the lanes of a local as they lie in memory, and returns the pack's name.
     pub fn pack(&mut self, dtype: DType, local: &Local) -> String {
         let (name, ty) = (self.temporary(), storage_type(dtype));
+        let lane = if self.width() > 1 { "l" } else { "0" };
         self.line(format!("Pack<{ty}, {}> {name};", self.width()));
-        self.statement(true, &format!("{name}.at[l] = narrow<{ty}>({});", local.text));
+        self.statement(true, &format!("{name}.at[{lane}] = narrow<{ty}>({});", local.text));
         name
     }
 }

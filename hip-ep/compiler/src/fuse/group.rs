@@ -28,6 +28,8 @@ pub struct Group {
     pub members: Vec<ValueId>,
     /// Its members, and the values that it reads element for element.
     pub places: HashMap<ValueId, Place>,
+    /// Members that go straight to memory, where no epilogue can use them.
+    pub sealed: Vec<ValueId>,
 }
 
 impl Fuser<'_> {
@@ -46,9 +48,14 @@ impl Fuser<'_> {
     pub(super) fn own_anchor(&mut self, node: &Node) {
         let value = node.outputs[0];
         let shape = self.graph.tensor(value).shape.clone();
-        let place = Place { home: Expr::coordinates(&shape), layout: self.row_major(value) };
         let group = self.start(KernelKind::Anchored, shape, value);
-        self.admit(group, value, place);
+        for &output in &node.outputs {
+            let home = Expr::coordinates(&self.graph.tensor(output).shape);
+            self.admit(group, output, Place { home, layout: self.row_major(output) });
+            if output != value || matches!(node.op, Op::Scatter { .. }) {
+                self.groups[group].sealed.push(output);
+            }
+        }
     }
 
     pub(super) fn own_reduction(&mut self, node: &Node) {
@@ -108,7 +115,7 @@ impl Fuser<'_> {
         let depth =
             before.filter(|rank| (rank.per_run, rank.epoch) == (per_run, epoch)).map_or(0, |rank| rank.depth + 1);
         let rank = Rank { per_run, epoch, depth, id };
-        self.groups.push(Group { kind, space, rank, members: Vec::new(), places: HashMap::new() });
+        self.groups.push(Group { kind, space, rank, members: Vec::new(), places: HashMap::new(), sealed: Vec::new() });
         id
     }
 

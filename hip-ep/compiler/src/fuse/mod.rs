@@ -132,7 +132,7 @@ impl<'g> Fuser<'g> {
         }
         match node.op {
             Op::Reduce { .. } => self.own_reduction(&node),
-            Op::Contract => self.own_anchor(&node),
+            _ if node.op.is_anchor() => self.own_anchor(&node),
             Op::Materialize if self.stored_layout(value, false) != Some(self.row_major(value)) => {
                 self.escaping.insert(value);
                 self.own(value);
@@ -252,6 +252,9 @@ impl<'g> Fuser<'g> {
             // An operand is read once for each tile along the other's rows.
             Op::Contract if result.shape[2 - position].never_exceeds(&64.into()) => Some(REPEATED_COST),
             Op::Contract => Some(0),
+            Op::QuantizedContract { .. } if position == 0 => Some(0),
+            // Keys and values are read once for each tile of queries, and a bias once.
+            Op::Attention { .. } if position == 1 || position == 2 => Some(0),
             _ => None,
         }
     }

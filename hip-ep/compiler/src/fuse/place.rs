@@ -63,7 +63,8 @@ impl Fuser<'_> {
         let shape = &self.graph.tensor(value).shape;
         if self.owners.get(&value) == Some(&group) {
             let home = &self.groups[group].places[&value].home;
-            return home == at || Expr::offset(home, shape) == Expr::offset(at, shape);
+            let same = home == at || Expr::offset(home, shape) == Expr::offset(at, shape);
+            return same && !self.groups[group].sealed.contains(&value);
         }
         let independent =
             |values: &[ValueId]| self.reach(values).leaves.iter().all(|leaf| self.owners.get(leaf) != Some(&group));

@@ -40,6 +40,19 @@ template <int MASK> DEVICE u32 exchange_word(u32 word) {
   else return __builtin_amdgcn_update_dpp(0u, word, 0x160 | MASK, 0xf, 0xf, true);
 }
 
+template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) {
+  __hip_atomic_compare_exchange_strong(at, &expected, desired, __ATOMIC_RELAXED, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  return expected;
+}
+
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+
+// Two halves in a word.
+typedef VECTOR(f16, 2) HalfPair;
+DEVICE u32 pair_sub(u32 a, u32 b) { return bits_as<u32>(bits_as<HalfPair>(a) - bits_as<HalfPair>(b)); }
+DEVICE u32 pair_mul(u32 a, u32 b) { return bits_as<u32>(bits_as<HalfPair>(a) * bits_as<HalfPair>(b)); }
+DEVICE float pair_dot(u32 a, u32 b, float sum) { return __builtin_amdgcn_fdot2(bits_as<HalfPair>(a), bits_as<HalfPair>(b), sum, false); }
+
 #define MATH_FUNCTION(name, c_name) \
   extern "C" __attribute__((device, const)) float __ocml_##c_name##_f32(float); \
   extern "C" __attribute__((device, const)) double __ocml_##c_name##_f64(double); \

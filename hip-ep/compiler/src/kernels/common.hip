@@ -75,6 +75,12 @@ template <typename I, typename Given> DEVICE I checked_index(Given given, I limi
   return 0;
 }
 
+// Like checked_index, for writes: one out of range clears `valid`.
+template <typename I, typename Given> DEVICE I checked_target(Given given, I limit, u32* fault, bool& valid) {
+  valid &= (given < 0 ? (u64)given + limit : (u64)given) < (u64)limit;
+  return checked_index<I>(given, limit, fault);
+}
+
 // Scalar functions. Integers wrap, and dividing one by zero gives zero.
 
 MATH_FUNCTIONS(MATH_FUNCTION)

@@ -64,56 +64,6 @@ template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES> struct R
   }
 };
 
-// A chunk that a prologue has computed.
-template <typename T, int N> DEVICE void start_copy(const Pack<T, N>& source, Chunk& held, char*) { held = bits_as<Chunk>(source); }
-template <typename T, int N> DEVICE void finish_copy(Pack<T, N>*, const Chunk& held, char* destination) { *(Chunk*)destination = held; }
-
-// Brings one operand's tiles to shared memory. With ACROSS, neighbouring threads take neighbouring rows.
-template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typename Fetch> struct Feed {
-  static constexpr int CHUNKS = ROW_BYTES / 16, EACH = ROWS * CHUNKS / THREADS;
-  static_assert(EACH * THREADS == ROWS * CHUNKS, "threads must share a tile's chunks equally");
-
-  Fetch fetch;
-  Index g, first_row, last_row;
-  Chunk held[EACH];
-
-  DEVICE static u32 row(int turn) { return ACROSS ? thread_id() % ROWS : thread_id() / CHUNKS + turn * (THREADS / CHUNKS); }
-  DEVICE static u32 chunk(int turn) { return ACROSS ? thread_id() / ROWS + turn * (THREADS / ROWS) : thread_id() % CHUNKS; }
-  DEVICE static char* place(char* tile, int turn) { return tile + chunk_offset<ROW_BYTES>(row(turn), chunk(turn)); }
-
-  // Rows past the operand's end repeat its last; their sums are never stored.
-  DEVICE void start(char* tile, Index step) {
-    LANES(EACH) start_copy(fetch(g, least<Index>(first_row + row(l), last_row), step, chunk(l)), held[l], place(tile, l));
-  }
-
-  DEVICE void finish(char* tile) { LANES(EACH) finish_copy((decltype(fetch(0, 0, 0, 0))*)nullptr, held[l], place(tile, l)); }
-};
-
-// Hands each WIDTH neighbouring sums of a finished tile to `finish`.
-template <typename Engine, int WIDTH, typename Index, typename Finish>
-DEVICE void drain(Engine& engine, char* shared, Index g, Index first_row, Index first_column, Index rows, Index columns, Finish finish) {
-  typedef typename Engine::Sum Sum;
-  constexpr int ITEMS = Engine::COLUMNS / WIDTH, SLICE = Engine::PASS_ROWS * Engine::PITCH;
-  Sum* const spilled = (Sum*)shared;
-  // The loops stay rolled, so that the epilogue's code appears once.
-  _Pragma("unroll 1") for (int pass = 0; pass < Engine::PASSES; ++pass) {
-    barrier();
-    LANES(Engine::PASSES) if (l == pass) engine.spill(l, spilled);
-    barrier();
-    _Pragma("unroll 1") for (u32 at = thread_id(); at < Engine::PASS_ROWS * ITEMS; at += Engine::THREADS) {
-      const Index row = first_row + pass * Engine::PASS_ROWS + at / ITEMS, item = quotient<Index>(first_column, WIDTH) + at % ITEMS;
-      if (row >= rows || item * WIDTH >= columns) continue;
-      const Sum* const source = spilled + at / ITEMS * Engine::PITCH + at % ITEMS * WIDTH;
-      Pack<Sum, WIDTH> sums = load_pack<WIDTH>(source);
-      UNROLL for (int slice = 1; slice < Engine::SLICES; ++slice) {
-        const Pack<Sum, WIDTH> more = load_pack<WIDTH>(source + slice * SLICE);
-        LANES(WIDTH) sums.at[l] += more.at[l];
-      }
-      finish(g, row, item, sums.at);
-    }
-  }
-}
-
 template <typename Engine, int STAGES, int WIDTH, bool A_ACROSS, bool B_ACROSS, int BYTES, typename Index,
           typename FetchA, typename FetchB, typename Finish>
 DEVICE void contract(Index groups, Index rows, Index columns, Index steps, FetchA fetch_a, FetchB fetch_b, Finish finish) {

@@ -4,7 +4,7 @@
 #define DEVICE __device__ __forceinline__
 #define LAMBDA
 #define SHARED __shared__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 // More than 48 KB can only be asked for at launch.
 #define SHARED_BYTES(name, bytes) extern __shared__ __align__(1024) char name[]
 
@@ -43,6 +43,28 @@ template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)__cvta_
 
 // The word of the lane whose number differs from this one's by the bits of MASK.
 template <int MASK> DEVICE u32 exchange_word(u32 word) { return __shfl_xor_sync(0xffffffff, word, MASK); }
+
+template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) { return atomicCAS(at, expected, desired); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Two halves in a word.
+DEVICE u32 pair_sub(u32 a, u32 b) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 pair_mul(u32 a, u32 b) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE float pair_dot(u32 a, u32 b, float sum) {
+  return sum + from_f16({(u16)a}) * from_f16({(u16)b}) + from_f16({(u16)(a >> 16)}) * from_f16({(u16)(b >> 16)});
+}
 
 #define MATH_FUNCTION(name, c_name) \
   DEVICE float op_##name(float x) { return c_name##f(x); } \

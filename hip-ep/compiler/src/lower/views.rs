@@ -1,6 +1,6 @@
 //! Ways to rearrange a tensor. None of them moves data: each becomes index arithmetic in some kernel.
 
-use hip_ep_ir::{Expr, Op, Piece, TensorType};
+use hip_ep_ir::{Combine, Expr, Op, Piece, TensorType};
 
 use super::{Builder, Tensor};
 
@@ -47,6 +47,27 @@ impl Builder {
             [only] => inputs[0].view(shape, |_| only.index.clone()),
             _ => self.emit(Op::Join(kept), &inputs, ty),
         }
+    }
+
+    /// The integer operands, the limits and the index of a gather or a scatter over `shape`.
+    fn indexed<'b>(
+        &'b self,
+        shape: &[Expr],
+        indices: &[(Tensor<'b>, Expr)],
+        index: impl FnOnce(&[Expr], &[Expr]) -> Vec<Expr>,
+    ) -> (Vec<Tensor<'b>>, Vec<Expr>, Vec<Expr>) {
+        for (values, limit) in indices {
+            if !values.dtype().is_integer() {
+                self.fail(format!("its indices are {}", values.dtype()));
+            }
+            let usable = limit.at_least(1).or(Expr::product(shape).equals(0));
+            self.check(usable, "an index is out of range: the axis is empty", &[]);
+        }
+        let (values, limits): (Vec<_>, Vec<Expr>) =
+            indices.iter().map(|(values, limit)| (values.broadcast_to(shape), limit.clone())).unzip();
+        let variables = Expr::coordinates(&[shape, &limits].concat());
+        let index = index(&variables[..shape.len()], &variables[shape.len()..]);
+        (values, limits, index)
     }
 
     /// `parts`, which have one rank, laid end to end along `axis`.
@@ -181,23 +202,33 @@ impl<'b> Tensor<'b> {
         indices: &[(Self, Expr)],
         index: impl FnOnce(&[Expr], &[Expr]) -> Vec<Expr>,
     ) -> Self {
-        let ty = TensorType::new(self.dtype(), shape);
-        let limits: Vec<Expr> = indices.iter().map(|(_, limit)| limit.clone()).collect();
-        let mut inputs = vec![self];
-        for (values, limit) in indices {
-            if !values.dtype().is_integer() {
-                self.b.fail(format!("its indices are {}", values.dtype()));
-            }
-            self.b.check(
-                limit.at_least(1).or(ty.count().equals(0)),
-                "an index is out of range: the axis is empty",
-                &[],
-            );
-            inputs.push(values.broadcast_to(shape));
+        let (values, limits, index) = self.b.indexed(shape, indices, index);
+        self.b.emit(
+            Op::Gather { index, limits },
+            &[&[self], &values[..]].concat(),
+            TensorType::new(self.dtype(), shape),
+        )
+    }
+
+    /// Copies of `targets`, which have one shape, with each of `updates`, which have another, written into its
+    /// own. `indices` and `index` are as for [`Tensor::gather`], over the coordinates of the updates.
+    pub fn scatter(
+        targets: &[Self],
+        updates: &[Self],
+        combine: Option<Combine>,
+        indices: &[(Self, Expr)],
+        index: impl FnOnce(&[Expr], &[Expr]) -> Vec<Expr>,
+    ) -> Vec<Self> {
+        let (b, shape) = (targets[0].b, updates[0].shape());
+        if targets.iter().zip(updates).any(|(old, new)| old.dtype() != new.dtype() || old.dtype().bits() < 8) {
+            b.fail(format!("it writes {} into {}", updates[0].dtype(), targets[0].dtype()));
         }
-        let variables = Expr::coordinates(&[shape, &limits].concat());
-        let (at, values) = variables.split_at(shape.len());
-        self.b.emit(Op::Gather { index: index(at, values), limits }, &inputs, ty)
+        let (values, limits, index) = b.indexed(&shape, indices, index);
+        if updates[0].count().is(0) || targets[0].count().is(0) {
+            return targets.to_vec();
+        }
+        let types = targets.iter().map(|target| target.ty()).collect();
+        b.push(Op::Scatter { index, limits, combine }, &[targets, updates, &values].concat(), types, Vec::new())
     }
 
     /// The same tensor, laid out in memory in row-major order.

@@ -24,6 +24,7 @@ pub const OPERATORS: Family = &[
     ("Greater", |n| one(n.input(0)?.greater(n.input(1)?))),
     ("GreaterOrEqual", |n| one(n.input(1)?.binary(ScalarOp::LessOrEqual, n.input(0)?))),
     ("Identity", |n| one(n.input(0)?)),
+    ("IsNaN", |n| one(n.input(0)?.equal(n.input(0)?).unary(ScalarOp::Not))),
     ("Less", |n| binary(n, ScalarOp::Less)),
     ("LessOrEqual", |n| binary(n, ScalarOp::LessOrEqual)),
     ("Log", |n| unary(n, ScalarOp::Log)),

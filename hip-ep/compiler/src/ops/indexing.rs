@@ -3,9 +3,10 @@
 use hip_ep_ir::Expr;
 
 use super::{Family, Lowered, axes, one};
-use crate::lower::{Onnx, Tensor, decline, ensure};
+use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
-pub const OPERATORS: Family = &[("Concat", concat), ("Gather", gather), ("Slice", slice), ("Split", split)];
+pub const OPERATORS: Family =
+    &[("Concat", concat), ("Gather", gather), ("GatherElements", gather_elements), ("Slice", slice), ("Split", split)];
 
 /// Beyond any dimension, and far from overflow.
 const FAR: i64 = 1 << 60;
@@ -37,6 +38,27 @@ pub fn take<'b>(data: Tensor<'b>, axis: usize, indices: Tensor<'b>) -> Tensor<'b
 fn gather<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let data = n.input(0)?;
     one(take(data, n.axis(0, data.rank())?, n.input(1)?))
+}
+
+/// Demands that `indices` be no larger than `data` off `axis`, as the `Elements` operators do.
+pub fn check_elements(data: Tensor<'_>, axis: usize, indices: Tensor<'_>) -> Result<()> {
+    ensure!(indices.rank() == data.rank(), "its data and its indices differ in rank");
+    for (_, (limit, size)) in data.shape().iter().zip(indices.shape()).enumerate().filter(|(other, _)| *other != axis) {
+        data.b.check(limit.at_least(&size), "the indices have a size of {} where the data has {}", &[&size, limit]);
+    }
+    Ok(())
+}
+
+/// `at` with the coordinate on `axis` replaced.
+pub fn replaced(at: &[Expr], axis: usize, coordinate: &Expr) -> Vec<Expr> {
+    [&at[..axis], std::slice::from_ref(coordinate), &at[axis + 1..]].concat()
+}
+
+fn gather_elements<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (data, indices) = (n.input(0)?, n.input(1)?);
+    let axis = n.axis(0, data.rank())?;
+    check_elements(data, axis, indices)?;
+    one(data.gather(&indices.shape(), &[(indices, data.dim(axis))], |at, values| replaced(at, axis, &values[0])))
 }
 
 fn slice<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {

@@ -8,6 +8,7 @@ mod matmul;
 mod normalization;
 mod pooling;
 mod reduction;
+mod scatter;
 mod shape;
 mod window;
 
@@ -37,6 +38,7 @@ const FAMILIES: &[Family] = &[
     normalization::OPERATORS,
     pooling::OPERATORS,
     reduction::OPERATORS,
+    scatter::OPERATORS,
     shape::OPERATORS,
 ];
 

@@ -1,5 +1,6 @@
 //! The passes, by name, and the order in which they run.
 
+mod attention;
 mod canonicalize;
 mod cse;
 mod dce;
@@ -30,6 +31,11 @@ pub const ALL: &[Pass] = &[
     Pass { name: "cse", summary: "Compute equal values once", run: |graph, _| infallible(graph, cse::run) },
     Pass { name: "dce", summary: "Remove nodes whose results are unused", run: |graph, _| infallible(graph, dce::run) },
     Pass {
+        name: "hip-form-attention",
+        summary: "Replace a product, a softmax and a product of half floats with one attention primitive",
+        run: |graph, _| infallible(graph, attention::run),
+    },
+    Pass {
         name: "hip-pack-weights",
         summary: "Lay out the constant operands of contractions as their kernels read them",
         run: |graph, _| infallible(graph, pack::run),
@@ -41,7 +47,8 @@ pub const ALL: &[Pass] = &[
     },
 ];
 
-pub const PIPELINE: &[&str] = &["convert-onnx-to-hip", "canonicalize", "hip-pack-weights", "cse", "dce", "hip-fuse"];
+pub const PIPELINE: &[&str] =
+    &["convert-onnx-to-hip", "canonicalize", "hip-form-attention", "hip-pack-weights", "cse", "dce", "hip-fuse"];
 
 pub fn find(name: &str) -> Option<&'static Pass> {
     ALL.iter().find(|pass| pass.name == name)

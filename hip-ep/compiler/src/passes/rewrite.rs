@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hip_ep_ir::{Block, Graph, Node, Op, TensorType, ValueId};
+use hip_ep_ir::{Block, DType, Data, Expr, Graph, Node, Op, Scalar, ScalarOp, TensorType, ValueId};
 
-use crate::analysis::Constants;
+use crate::analysis::{Constants, source_coordinates};
 
 pub struct Rewriter<'g> {
     pub graph: &'g mut Graph,
@@ -68,8 +68,42 @@ impl Rewriter<'_> {
 
     /// Inserts a node before the one being visited.
     pub fn insert(&mut self, op: Op, inputs: &[ValueId], ty: TensorType) -> ValueId {
-        let output = self.graph.add_value(ty, None);
-        self.keep(Node { label: self.label.clone(), ..Node::new(op, inputs, [output]) });
-        output
+        self.insert_with_results(op, inputs, vec![ty])[0]
+    }
+
+    pub fn insert_with_results(&mut self, op: Op, inputs: &[ValueId], types: Vec<TensorType>) -> Vec<ValueId> {
+        let outputs: Vec<ValueId> = types.into_iter().map(|ty| self.graph.add_value(ty, None)).collect();
+        self.keep(Node { label: self.label.clone(), ..Node::new(op, inputs, outputs.clone()) });
+        outputs
+    }
+
+    /// Inserts a tensor of this shape that holds one number throughout.
+    pub fn filled(&mut self, dtype: DType, value: Scalar, shape: &[Expr]) -> ValueId {
+        let scalar = self.insert(Op::Constant(Data::Splat(value.encode(dtype))), &[], TensorType::new(dtype, []));
+        self.insert(Op::View(Vec::new()), &[scalar], TensorType::new(dtype, shape))
+    }
+
+    /// Follows the element of `value` at `at` back through views and conversions between floats, to the value that
+    /// computes it and its coordinates there.
+    pub fn origin(&self, mut value: ValueId, at: &[Expr]) -> (ValueId, Vec<Expr>) {
+        let mut at = at.to_vec();
+        while let Some(node) = self.definition(value)
+            && let [input] = node.inputs[..]
+            && let (result, source) = (self.graph.tensor(value), self.graph.tensor(input))
+            && match node.op {
+                Op::Map(ScalarOp::Cast | ScalarOp::Narrow) => result.dtype.is_float() && source.dtype.is_float(),
+                _ => matches!(node.op, Op::Reshape | Op::Transpose(_) | Op::Refine | Op::View(_)),
+            }
+        {
+            (value, at) = (input, source_coordinates(&node.op, &at, &result.shape, &source.shape));
+        }
+        (value, at)
+    }
+
+    /// The number that fills `value`, if one does.
+    pub fn number(&self, value: ValueId) -> Option<f64> {
+        let (origin, _) = self.origin(value, &Expr::coordinates(&self.graph.tensor(value).shape));
+        let Op::Constant(Data::Splat(element)) = &self.definition(origin)?.op else { return None };
+        Scalar::decode(self.graph.tensor(origin).dtype, element, 0).map(Scalar::to_f64)
     }
 }

@@ -1,0 +1,71 @@
+//! Scatters: a launch that copies each target, then one that writes the updates into the copies.
+//!
+//! A copy is skipped when the host binds its source and destination to one buffer, as it does with a KV cache.
+
+use hip_ep_ir::{Expr, Node, Op};
+
+use super::emitter::{Emitter, Local};
+use super::pointwise::{self, THREADS};
+use super::scalar::{apply, compute_type};
+use super::source::{Generated, Shape};
+use super::{Fused, Stage};
+use crate::analysis::row_major;
+
+pub fn generate(fused: &Fused<'_>, node: &Node) -> Vec<Stage> {
+    let stored: Vec<(usize, usize)> =
+        node.outputs.iter().enumerate().filter_map(|(target, &value)| Some((target, fused.result(value)?))).collect();
+    let mut stages: Vec<Stage> = stored.iter().map(|&(target, result)| copy(fused, node, target, result)).collect();
+    stages.push(Stage { variants: vec![update(fused, node, &stored)], unless_same: None });
+    stages
+}
+
+fn copy(fused: &Fused<'_>, node: &Node, target: usize, result: usize) -> Stage {
+    let (source, shape) = (node.inputs[target], &fused.kernel.space);
+    let variant = pointwise::over(fused, "copy", &Expr::product(shape), |e, element| {
+        let local = e.value(source, &element.unravel(shape));
+        e.write(result, element, &local);
+        !e.accesses.last().is_some_and(|store| store.scattered)
+    });
+    // One buffer has one shape, so the source is in place if it is row-major and at most padded to the result's.
+    let in_place = Emitter::new(fused).locate(source, &Expr::coordinates(shape)).filter(|location| {
+        let own = &fused.ty(fused.node.inputs[location.operand]).shape;
+        own.len() == shape.len() && location.address == row_major(own).at(&Expr::coordinates(shape))
+    });
+    let destination = fused.buffers[fused.node.inputs.len() + result];
+    Stage {
+        variants: vec![variant],
+        unless_same: in_place.map(|location| [fused.buffers[location.operand], destination]),
+    }
+}
+
+fn update(fused: &Fused<'_>, node: &Node, stored: &[(usize, usize)]) -> Generated {
+    let Op::Scatter { index, limits, combine } = &node.op else { unreachable!("only scatters come here") };
+    let (updates, indices) = node.inputs[node.outputs.len()..].split_at(node.outputs.len());
+    let shape = &fused.ty(updates[0]).shape;
+    let count = Expr::product(shape);
+    let (mut e, element) = pointwise::begin(fused, &count, 1);
+    let mut at = element.unravel(shape);
+    let values: Vec<Local> = stored.iter().map(|&(target, _)| e.value(updates[target], &at)).collect();
+    let given: Vec<Local> = indices.iter().map(|&values| e.value(values, &at)).collect();
+    e.faults = true;
+    e.line("bool valid = true;");
+    for (given, limit) in given.iter().zip(limits) {
+        let (name, bound) = (e.temporary(), e.index(limit));
+        e.line(format!("const Index {name} = checked_target<Index>({}, {bound}, fault, valid);", given.text));
+        at.push(e.variable(name, limit));
+    }
+    e.line("if (!valid) return;");
+    let address = row_major(&fused.kernel.space).at(&index.iter().map(|expr| expr.at(&at)).collect::<Vec<_>>());
+    for (&(target, result), value) in stored.iter().zip(&values) {
+        let Some(combine) = combine else {
+            e.write(result, &address, value);
+            continue;
+        };
+        let dtype = fused.ty(updates[target]).dtype;
+        let (offset, combined) = (e.index(&address), apply(combine.op(), &["old", &value.text], dtype, dtype));
+        let change = format!("[&]({} old) {{ return {combined}; }}", compute_type(dtype));
+        e.line(format!("update_atomically(out{result} + ({offset}), {change});"));
+    }
+    let templates = vec![include_str!("../kernels/atomic.hip")];
+    e.finish(Shape { templates, ..Shape::new("scatter", THREADS, count.div_ceil(THREADS)) })
+}
