@@ -169,6 +169,11 @@ impl Builder {
         Expr::sum(values.iter().zip(0..).map(|(value, at): (_, i64)| position.equals(at) * value))
     }
 
+    /// The contents of a constant.
+    pub(super) fn data(&self, tensor: Tensor<'_>) -> Option<Data> {
+        self.0.borrow().constants.get(&tensor.id).cloned()
+    }
+
     /// The elements of a small tensor, if the host knows them.
     pub(super) fn known(&self, tensor: Tensor<'_>) -> Option<Rc<[Known]>> {
         let ty = tensor.ty();
@@ -194,8 +199,7 @@ impl Builder {
         let Some(count @ 0..=4096) = tensor.count().as_const() else {
             decline!("a list of sizes has the type {}; its length must be fixed and small", tensor.ty());
         };
-        let data = self.0.borrow().constants.get(&tensor.id).cloned();
-        if let Some(data) = data {
+        if let Some(data) = self.data(tensor) {
             let scalars = data.scalars(tensor.dtype(), count as usize).map_err(|error| Decline(error.to_string()))?;
             return Ok(scalars.into_iter().map(|scalar| scalar.to_i64().into()).collect());
         }
@@ -237,6 +241,14 @@ impl Builder {
     pub fn dimension(&self, size: Expr) -> Expr {
         self.check(size.at_least(0), "a dimension would be {}", &[&size]);
         if size.weight() <= LONGEST_SIZE && size.symbols().iter().all(|symbol| !symbol.signed) {
+            return size;
+        }
+        self.named(size)
+    }
+
+    /// A symbol for a size, so that indices treat it as one factor.
+    pub fn named(&self, size: Expr) -> Expr {
+        if size.as_const().is_some() || size.as_symbol().is_some_and(|symbol| !symbol.signed) {
             return size;
         }
         if !self.0.borrow().block.named.contains_key(&size) {

@@ -5,7 +5,7 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use hip_ep_ir::{Combine, DType, Expr, Op, Scalar, ScalarOp, TensorType, ValueId};
+use hip_ep_ir::{Combine, DType, Data, Expr, Op, Scalar, ScalarOp, TensorType, ValueId};
 
 use super::host::Known;
 use super::{Builder, Result, decline};
@@ -114,6 +114,20 @@ impl<'b> Tensor<'b> {
     pub fn narrowed(self, dtype: DType) -> Self {
         let op = if self.dtype() == DType::F32 && dtype.is_half() { ScalarOp::Narrow } else { ScalarOp::Cast };
         self.convert(op, dtype)
+    }
+
+    /// These bytes in `shape`, whose last size is a multiple of four, with every four read as a `uint32`.
+    pub fn words(self, shape: &[Expr]) -> Result<Self> {
+        let (last, mut words) = (shape.len() - 1, shape.to_vec());
+        words[last] = shape[last].div_floor(4);
+        let count = self.b.same(&self.count(), &Expr::product(shape), "the given and the needed number of bytes");
+        self.b.take_error()?;
+        if let Some(data @ (Data::Bytes(_) | Data::File { .. })) = self.b.data(self) {
+            return Ok(self.b.constant(TensorType::new(DType::U32, words), data));
+        }
+        let bytes = self.reshape(&[count]);
+        let byte = |at: i64| bytes.view(&words, |word| vec![Expr::offset(word, &words) * 4 + at]).cast(DType::U32);
+        Ok((1..4).fold(byte(0), |word, at| word.binary(ScalarOp::Or, byte(at).binary(ScalarOp::ShiftLeft, 8 * at))))
     }
 
     /// Applies `op` to `operands`, broadcast together.

@@ -45,6 +45,12 @@ pub const OPERATORS: Family = &[
     ("Tanh", |n| unary(n, ScalarOp::Tanh)),
     ("Where", |n| one(n.input(0)?.select(n.input(1)?, n.input(2)?))),
     ("Xor", |n| binary(n, ScalarOp::Xor)),
+    ("com.microsoft::BiasGelu", |n| with_bias(n, exact_gelu)),
+    ("com.microsoft::FastGelu", |n| with_bias(n, tanh_gelu)),
+    ("com.microsoft::Gelu", |n| formula(n, exact_gelu)),
+    ("com.microsoft::QuickGelu", |n| {
+        n.float("alpha", 1.702).and_then(|alpha| formula(n, |x| x * (x * alpha).sigmoid()))
+    }),
 ];
 
 fn unary<'b>(n: &Onnx<'_, 'b>, op: ScalarOp) -> Lowered<'b> {
@@ -64,6 +70,10 @@ fn variadic<'b>(n: &Onnx<'_, 'b>, op: ScalarOp) -> Lowered<'b> {
 fn formula<'b>(n: &Onnx<'_, 'b>, function: impl FnOnce(Tensor<'b>) -> Tensor<'b>) -> Lowered<'b> {
     let x = n.input(0)?;
     one(function(x.widened()).narrowed(x.dtype()))
+}
+
+fn with_bias<'b>(n: &Onnx<'_, 'b>, function: fn(Tensor<'b>) -> Tensor<'b>) -> Lowered<'b> {
+    formula(n, |x| function(n.optional(1).map_or(x, |bias| x + bias.widened())))
 }
 
 fn cast<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {

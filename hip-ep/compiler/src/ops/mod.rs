@@ -1,13 +1,18 @@
 //! ONNX operators, by family. Each is a function from a node to the primitives that compute it.
 
+mod attend;
+mod attention;
 mod axes;
+mod block_quantized;
 mod convolution;
 mod elementwise;
+mod group_query;
 mod indexing;
 mod matmul;
 mod normalization;
 mod pooling;
 mod reduction;
+mod rotary;
 mod scatter;
 mod shape;
 mod window;
@@ -31,13 +36,17 @@ type Lower = for<'l, 'b> fn(&Onnx<'l, 'b>) -> Lowered<'b>;
 type Family = &'static [(&'static str, Lower)];
 
 const FAMILIES: &[Family] = &[
+    attention::OPERATORS,
+    block_quantized::OPERATORS,
     convolution::OPERATORS,
     elementwise::OPERATORS,
+    group_query::OPERATORS,
     indexing::OPERATORS,
     matmul::OPERATORS,
     normalization::OPERATORS,
     pooling::OPERATORS,
     reduction::OPERATORS,
+    rotary::OPERATORS,
     scatter::OPERATORS,
     shape::OPERATORS,
 ];

@@ -9,7 +9,11 @@ pub const OPERATORS: Family = &[
     ("BatchNormalization", batch_normalization),
     ("LayerNormalization", layer_normalization),
     ("LogSoftmax", |n| along_softmax_axes(n, log_softmax)),
+    ("RMSNormalization", rms_normalization),
+    ("SimplifiedLayerNormalization", rms_normalization),
     ("Softmax", |n| along_softmax_axes(n, softmax)),
+    ("com.microsoft::SkipLayerNormalization", |n| skip_normalization(n, true)),
+    ("com.microsoft::SkipSimplifiedLayerNormalization", |n| skip_normalization(n, false)),
 ];
 
 pub fn softmax<'b>(x: Tensor<'b>, axes: &[usize]) -> Tensor<'b> {
@@ -47,6 +51,40 @@ fn layer_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let scaled = normal * spread(n.input(1)?);
     let y = n.optional(2).map_or(scaled, |bias| scaled + spread(bias));
     Ok(vec![y.narrowed(x.dtype()), mean.narrowed(stash), inverse_deviation.narrowed(stash)])
+}
+
+/// `x` with a mean square of one along `axes`, and the factor that makes it so.
+pub fn root_mean_square<'b>(x: Tensor<'b>, axes: &[usize], epsilon: f64) -> [Tensor<'b>; 2] {
+    let factor = ((x * x).mean(axes) + epsilon).sqrt().recip();
+    [x * factor, factor]
+}
+
+fn rms_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (x, scale) = (n.input(0)?, n.input(1)?);
+    let axes: Vec<usize> = (n.axis(-1, x.rank())?..x.rank()).collect();
+    let [normal, factor] = root_mean_square(x.widened(), &axes, n.float("epsilon", 1e-5)?);
+    let y = normal * scale.broadcast_to(&x.shape()).cast(normal.dtype());
+    Ok(vec![y.narrowed(scale.dtype()), factor.narrowed(n.dtype("stash_type")?.unwrap_or(DType::F32))])
+}
+
+/// Normalises the sum of two inputs and a bias, about its mean if `centered`.
+fn skip_normalization<'b>(n: &Onnx<'_, 'b>, centered: bool) -> Lowered<'b> {
+    let x = n.input(0)?;
+    ensure!(x.rank() > 0, "its input is a scalar");
+    let plus = |sum: Tensor<'b>, term: Option<Tensor<'b>>| {
+        term.map_or(sum, |term| sum + term.broadcast_to(&x.shape()).widened())
+    };
+    let sum = plus(plus(x.widened(), Some(n.input(1)?)), n.optional(3 + usize::from(centered))).narrowed(x.dtype());
+    let (axes, epsilon) = ([x.rank() - 1], n.float("epsilon", 1e-12)?);
+    let [normal, mean, factor] = if centered {
+        standardize(sum.widened(), &axes, epsilon)
+    } else {
+        let [normal, factor] = root_mean_square(sum.widened(), &axes, epsilon);
+        [normal, factor.like(0).broadcast_to(&factor.shape()), factor]
+    };
+    let scaled = normal * n.input(2)?.broadcast_to(&x.shape()).widened();
+    let y = plus(scaled, n.optional(3).filter(|_| centered));
+    Ok(vec![y.narrowed(x.dtype()), mean.cast(DType::F32), factor.cast(DType::F32), sum])
 }
 
 fn batch_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {

@@ -1,14 +1,14 @@
 //! Merges chains of views, and drops operations that change nothing.
 
-use hip_ep_ir::{DType, Expr, Graph, Node, Op, ScalarOp, ValueId};
+use hip_ep_ir::{Expr, Graph, Node, Op, ScalarOp, ValueId};
 
-use super::rewrite::{Rewriter, rewrite};
+use super::rewrite::rewrite;
 
 pub fn run(graph: &mut Graph) {
     rewrite(graph, |rewriter, node| {
         if let [input] = node.inputs[..]
             && let Some(producer) = rewriter.definition(input)
-            && let Some(op) = merged(rewriter, node, &producer)
+            && let Some(op) = merged(node, &producer)
         {
             node.op = op;
             node.inputs = producer.inputs.clone();
@@ -19,8 +19,7 @@ pub fn run(graph: &mut Graph) {
 }
 
 /// The one operator that does the work of `producer` and then `node`.
-fn merged(rewriter: &Rewriter<'_>, node: &Node, producer: &Node) -> Option<Op> {
-    let dtype = |value: ValueId| rewriter.graph.tensor(value).dtype;
+fn merged(node: &Node, producer: &Node) -> Option<Op> {
     match (&producer.op, &node.op) {
         (Op::Reshape, Op::Reshape) | (Op::Refine, Op::Refine) | (Op::Materialize, Op::Materialize) => {
             Some(node.op.clone())
@@ -29,10 +28,6 @@ fn merged(rewriter: &Rewriter<'_>, node: &Node, producer: &Node) -> Option<Op> {
             Some(Op::Transpose(then.iter().map(|&axis| first[axis]).collect()))
         }
         (Op::View(first), Op::View(then)) => Some(Op::View(first.iter().map(|expr| expr.at(then)).collect())),
-        // No one asked for the rounding in between.
-        (Op::Map(ScalarOp::Narrow), Op::Map(ScalarOp::Cast)) if dtype(node.outputs[0]) == DType::F32 => {
-            Some(node.op.clone())
-        }
         _ => None,
     }
 }

@@ -25,7 +25,7 @@ pub const ALL: &[Pass] = &[
     },
     Pass {
         name: "canonicalize",
-        summary: "Merge chains of views and drop conversions that change nothing",
+        summary: "Merge chains of views and drop those that change nothing",
         run: |graph, _| infallible(graph, canonicalize::run),
     },
     Pass { name: "cse", summary: "Compute equal values once", run: |graph, _| infallible(graph, cse::run) },

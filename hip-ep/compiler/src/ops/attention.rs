@@ -1,0 +1,198 @@
+//! ONNX's `Attention`, and Microsoft's `Attention` and `MultiHeadAttention`.
+
+use hip_ep_ir::{DType, Expr, ScalarOp};
+
+use super::attend::{Attend, merge_heads, split_heads};
+use super::group_query::append;
+use super::matmul::matmul;
+use super::{Family, Lowered};
+use crate::lower::{Onnx, Result, Tensor, decline, ensure};
+
+pub const OPERATORS: Family = &[
+    ("Attention", attention),
+    ("com.microsoft::Attention", projected_attention),
+    ("com.microsoft::MultiHeadAttention", multi_head_attention),
+];
+
+/// `new` after `past`, along the sequence.
+fn extended<'b>(past: Option<Tensor<'b>>, new: Tensor<'b>) -> Result<Tensor<'b>> {
+    let Some(past) = past else { return Ok(new) };
+    let ([batch, heads, _, size], [_, _, length, _]) = (new.dims()?, past.dims()?);
+    Ok(new.b.concat(&[past.expect_shape(&[batch, heads, length, size], "the past"), new], 2))
+}
+
+fn attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let heads = |position: usize, count: &str| {
+        let (x, count) = (n.input(position)?, n.int(count, 0)?);
+        if x.rank() == 3 { split_heads(x, count) } else { Ok(x) }
+    };
+    let (q, past) = (heads(0, "q_num_heads")?, n.optional(4));
+    let (k, v) = (extended(past, heads(1, "kv_num_heads")?)?, extended(n.optional(5), heads(2, "kv_num_heads")?)?);
+    let mut attend = Attend::new(n, q, k, v)?;
+    (attend.softcap, attend.zero_hidden) = (n.float("softcap", 0.0)?, true);
+    // The softmax is in float32 or better, whatever this allows.
+    n.ignore("softmax_precision");
+
+    if let Some(mask) = n.optional(3) {
+        ensure!(mask.rank() > 0, "its mask is a scalar");
+        let hidden = n.b.scalar(q.dtype(), f64::NEG_INFINITY);
+        let mask = if mask.dtype() == DType::Bool { mask.select(hidden.like(0), hidden) } else { mask.cast(q.dtype()) };
+        let mut shape = mask.shape();
+        let given = std::mem::replace(&mut shape[mask.rank() - 1], k.dim(2));
+        n.b.check(k.dim(2).at_least(&given), "its mask covers {} keys of {}", &[&given, &k.dim(2)]);
+        attend.add_bias(mask.view_padded(&shape, hidden, <[Expr]>::to_vec));
+    }
+    let filled =
+        n.optional(6).map(|lengths| lengths.expect_shape(&[q.dim(0)], "the key lengths").cast(DType::I32).unsqueeze(1));
+    let offset = match (past, filled) {
+        (None, Some(filled)) => filled - n.b.size(DType::I32, &q.dim(2)),
+        _ => n.b.size(DType::I32, &past.map_or(0.into(), |past| past.dim(2))),
+    };
+    let position = offset + attend.query_numbers();
+    if let Some(filled) = filled {
+        attend.hide_from(filled);
+    }
+    let reach = |name: &str| Ok(Some(n.int(name, -1)?.min(1 << 30)).filter(|&reach| reach >= 0));
+    if let Some(left) = reach("left_window_size")? {
+        attend.hide_before(position - left);
+    }
+    if let Some(right) = n.flag("is_causal", false)?.then_some(0).or(reach("right_window_size")?) {
+        attend.hide_from(position + (right + 1));
+    }
+    attend.cached = past.is_some() || filled.is_some();
+
+    let y = attend.output()?;
+    let mut outputs = vec![if n.input(0)?.rank() == 3 { merge_heads(y) } else { y }, k, v];
+    let mode = n.int("qk_matmul_output_mode", 0)?;
+    if n.wants(3) {
+        let steps = attend.steps()?;
+        let shown = [steps.scaled, steps.capped, steps.masked, steps.weights];
+        let Some(shown) = shown.get(mode as usize) else { decline!("output mode {mode} is not supported") };
+        outputs.push(shown.narrowed(q.dtype()));
+    }
+    Ok(outputs)
+}
+
+/// Applies the mask, the bias and `unidirectional` as Microsoft's two operators define them.
+fn mask<'b>(n: &Onnx<'_, 'b>, attend: &mut Attend<'b>, past: Tensor<'b>, mask: Option<Tensor<'b>>) -> Result<()> {
+    let [batch, _, queries, keys] = attend.shape();
+    let filter = n.b.scalar(DType::F32, n.float("mask_filter_value", -10000.0)?);
+    if let Some(mask) = mask {
+        let key = n.b.iota(mask.dtype(), std::slice::from_ref(&keys), |at| at[0].clone());
+        let seen = match mask.rank() {
+            // The ends of the sequences, then perhaps their starts.
+            1 => {
+                let (length, two) = (mask.dim(0), mask.dim(0).equals(&batch * 2));
+                n.b.check(
+                    length.equals(&batch).or(&two),
+                    "its mask has {} entries for a batch of {}",
+                    &[&length, &batch],
+                );
+                let starts = mask.slice(0, &two * &batch, &batch) * n.b.size(mask.dtype(), &two);
+                let started = starts.unsqueeze(1).binary(ScalarOp::LessOrEqual, key);
+                key.less(mask.slice(0, 0, &batch).unsqueeze(1)).binary(ScalarOp::And, started).unsqueeze(1)
+            }
+            2 => mask.expect_shape(&[batch, keys], "the mask").greater(0).unsqueeze(1),
+            3 => mask.expect_shape(&[batch, queries.clone(), keys], "the mask").greater(0),
+            rank => decline!("a mask of {rank} dimensions is not supported"),
+        };
+        attend.add_bias(seen.unsqueeze(1).select(filter.like(0), filter));
+    }
+    if let Some(bias) = n.optional(5) {
+        attend.add_bias(bias);
+    }
+    if n.flag("unidirectional", false)? {
+        // A single query is the newest token, and sees every key.
+        let unbounded = n.b.size(DType::I32, &(queries.equals(1) * (1 << 30)));
+        attend.hide_from(past + attend.query_numbers() + 1 + unbounded);
+    }
+    Ok(())
+}
+
+fn multi_head_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (query, heads, bias) = (n.input(0)?, n.required_int("num_heads")?, n.optional(3));
+    // From `[batch, sequence, heads, count, size]`.
+    let unpack = |packed: Tensor<'b>, count: i64, which: i64| -> Result<Tensor<'b>> {
+        let [batch, sequence, _, _, size] = packed.dims()?;
+        let shape = [batch.clone(), sequence.clone(), heads.into(), count.into(), size.clone()];
+        Ok(packed.expect_shape(&shape, "the packed input").slice(3, which, 1).reshape(&[batch, sequence, size * heads]))
+    };
+    let inputs = match (n.optional(1), n.optional(2)) {
+        (Some(key), Some(value)) => [query, key, value],
+        (Some(packed), None) => [query, unpack(packed, 2, 0)?, unpack(packed, 2, 1)?],
+        _ => [unpack(query, 3, 0)?, unpack(query, 3, 1)?, unpack(query, 3, 2)?],
+    };
+    let hidden = inputs[0].dims::<3>()?[2].clone();
+    let prepare = |which: usize| match (inputs[which], bias) {
+        // Keys and values that come by head have had their bias.
+        (x, _) if x.rank() == 4 => Ok(x),
+        (x, Some(bias)) => {
+            let ([.., size], [length], start) = (x.dims::<3>()?, bias.dims()?, &hidden * which as i64);
+            n.b.check(length.at_least(&start + &size), "its bias has only {} entries", &[&length]);
+            split_heads(x + bias.slice(0, start, size), heads)
+        }
+        (x, None) => split_heads(x, heads),
+    };
+    let (q, k, v) = (prepare(0)?, prepare(1)?, prepare(2)?);
+
+    let (k, v, past, shared) = match (n.optional(6), n.optional(7), n.optional(8)) {
+        (Some(past_key), Some(past_value), Some(length)) => {
+            let length =
+                length.expect_shape(&vec![1.into(); length.rank()], "the past length").reshape(&[]).cast(DType::I32);
+            let positions = length + n.b.iota(DType::I32, &[k.dim(2)], |at| at[0].clone());
+            let end = length + n.b.size(DType::I32, &k.dim(2));
+            let [k, v] = append([past_key, past_value], [k, v], positions, &0.into())?;
+            (k, v, length, Some(end))
+        }
+        (past_key, past_value, _) => {
+            let (k, v) = (extended(past_key, k)?, extended(past_value, v)?);
+            (k, v, n.b.size(DType::I32, &past_key.map_or(0.into(), |past| past.dim(2))), None)
+        }
+    };
+    let mut attend = Attend::new(n, q, k, v)?;
+    attend.cached = n.optional(6).is_some();
+    if let Some(end) = shared {
+        ensure!(
+            n.optional(4).is_none() && n.optional(5).is_none(),
+            "a mask or bias on a shared cache is not supported"
+        );
+        attend.hide_from(end);
+    }
+    mask(n, &mut attend, past, n.optional(4))?;
+    Ok(vec![merge_heads(attend.output()?), k, v])
+}
+
+fn projected_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (x, weights, heads) = (n.input(0)?, n.input(1)?, n.required_int("num_heads")?);
+    ensure!(!n.flag("do_rotary", false)?, "its built-in rotary embedding is not supported");
+    ensure!(!n.flag("past_present_share_buffer", false)?, "a shared cache is not supported");
+    n.ignore("rotary_embedding_dim");
+    let [_, total] = weights.dims()?;
+    let sizes: Vec<Expr> = match n.ints("qkv_hidden_sizes")?.filter(|sizes| !sizes.is_empty()) {
+        Some(sizes) => sizes.into_iter().map(|size| n.b.dimension(size.into())).collect(),
+        None => vec![total.div_floor(3); 3],
+    };
+    ensure!(sizes.len() == 3, "qkv_hidden_sizes needs three values");
+    n.b.same(&Expr::sum(sizes.clone()), &total, "the hidden sizes and the weights");
+    x.dims::<3>()?;
+    let projected = matmul(x, weights)?;
+    let projected = n.optional(2).map_or(projected, |bias| projected + bias.expect_shape(&[total], "the bias"));
+    let part = |which: usize| split_heads(projected.slice(2, Expr::sum(sizes[..which].to_vec()), &sizes[which]), heads);
+
+    let past = n.optional(4);
+    let earlier = |which: i64| {
+        let half = |past: Tensor<'b>| {
+            let [two, rest @ ..] = past.dims::<5>()?;
+            n.b.same(&two, &2.into(), "the first size of the past and 2");
+            Ok(past.slice(0, which, 1).reshape(&rest))
+        };
+        past.map(half).transpose()
+    };
+    let (k, v) = (extended(earlier(0)?, part(1)?)?, extended(earlier(1)?, part(2)?)?);
+    let mut attend = Attend::new(n, part(0)?, k, v)?;
+    attend.cached = past.is_some();
+    mask(n, &mut attend, n.b.size(DType::I32, &past.map_or(0.into(), |past| past.dim(3))), n.optional(3))?;
+    let mut outputs = vec![merge_heads(attend.output()?)];
+    outputs.extend(n.wants(1).then(|| n.b.concat(&[k.unsqueeze(0), v.unsqueeze(0)], 0)));
+    Ok(outputs)
+}

@@ -1,0 +1,138 @@
+//! Operators on weights that are quantised in blocks.
+
+use hip_ep_ir::{DType, Expr, Op, ScalarOp, TensorType};
+
+use super::indexing::{replaced, take};
+use super::{Family, Lowered, one};
+use crate::lower::{Onnx, Result, Tensor, decline, ensure};
+
+pub const OPERATORS: Family =
+    &[("com.microsoft::GatherBlockQuantized", gather_block_quantized), ("com.microsoft::MatMulNBits", matmul_n_bits)];
+
+/// Matrices `[g, n, k]` in the form that [`Op::QuantizedContract`] reads.
+#[derive(Clone, Copy)]
+pub struct Weights<'b> {
+    words: Tensor<'b>,
+    scales: Tensor<'b>,
+    zeros: Tensor<'b>,
+    bits: i64,
+    block: i64,
+}
+
+/// The first `count` integers of `bits` bits along the last axis of `bytes`, lowest bits first.
+fn unpack<'b>(bytes: Tensor<'b>, bits: i64, count: &Expr) -> Tensor<'b> {
+    let (last, per_byte) = (bytes.rank() - 1, 8 / bits);
+    let shape = replaced(&bytes.shape(), last, count);
+    let spread = bytes.view(&shape, |at| replaced(at, last, &at[last].div_floor(per_byte)));
+    if bits == 8 {
+        return spread;
+    }
+    let shift = bytes.b.iota(DType::I32, std::slice::from_ref(count), |at| at[0].modulo(per_byte) * bits);
+    spread.cast(DType::I32).binary(ScalarOp::ShiftRight, shift).binary(ScalarOp::And, (1 << bits) - 1)
+}
+
+/// `x` in a shape that must hold as many elements.
+fn arranged<'b>(x: Tensor<'b>, shape: &[Expr], what: &str) -> Tensor<'b> {
+    x.b.same(&x.count(), &Expr::product(shape), &format!("the given and the needed number of {what}"));
+    x.reshape(shape)
+}
+
+impl<'b> Weights<'b> {
+    /// `shape` is `[g, n, blocks]`. Zero points are packed like the weights if they are bytes.
+    pub fn new(
+        bytes: Tensor<'b>,
+        scales: Tensor<'b>,
+        zeros: Option<Tensor<'b>>,
+        shape: [i64; 3],
+        bits: i64,
+        block: i64,
+    ) -> Result<Self> {
+        ensure!([2, 4, 8].contains(&bits), "{bits}-bit weights are not supported");
+        ensure!((16..=1 << 20).contains(&block) && block.count_ones() == 1, "its block size is {block}");
+        ensure!(bytes.dtype() == DType::U8 && scales.dtype().bits() <= 32, "its weights or scales have the wrong type");
+        let [g, n, blocks] = shape;
+        let rows = |length: i64| [g.into(), n.into(), length.into()];
+        let row_bytes = blocks * block * bits / 8;
+        let padded_bytes = (row_bytes + 15) / 16 * 16;
+        let zeros = match zeros {
+            None => scales.like(1 << (bits - 1)).broadcast_to(&rows(blocks)),
+            Some(packed) if packed.dtype() == DType::U8 => {
+                unpack(arranged(packed, &rows((blocks * bits + 7) / 8), "zero points"), bits, &blocks.into())
+            }
+            Some(plain) => arranged(plain, &rows(blocks), "zero points"),
+        };
+        let [scales, zeros] = [arranged(scales, &rows(blocks), "scales"), zeros.cast(scales.dtype())]
+            .map(|per_block| per_block.zero_extended(2, (padded_bytes * 8 / bits + block - 1) / block));
+
+        // Swapping the middle quarters of ever larger groups of bits sends even weights low and odd ones high.
+        let mut words = bytes.words(&rows(row_bytes))?.zero_extended(2, padded_bytes / 4);
+        for (shift, mask) in
+            [(2, 0x0c0c_0c0c), (4, 0x00f0_00f0), (8, 0x0000_ff00)].into_iter().filter(|(shift, _)| *shift >= bits)
+        {
+            let xor = |a: Tensor<'b>, b: Tensor<'b>| a.binary(ScalarOp::Xor, b);
+            let difference = xor(words, words.binary(ScalarOp::ShiftRight, shift)).binary(ScalarOp::And, mask);
+            words = xor(xor(words, difference), difference.binary(ScalarOp::ShiftLeft, shift));
+        }
+        Ok(Self { words: words.materialize(), scales, zeros, bits, block })
+    }
+
+    /// `a[g, m, k]` times the transposed matrices, which may be padded beyond `k`.
+    pub fn multiply(self, a: Tensor<'b>) -> Result<Tensor<'b>> {
+        ensure!(a.dtype() == self.scales.dtype(), "it mixes {} and {}", a.dtype(), self.scales.dtype());
+        let ty = TensorType::new(a.dtype(), [a.dim(0), a.dim(1), self.words.dim(1)]);
+        let operands = [a.zero_extended(2, self.words.dim(2) * (32 / self.bits)), self.words, self.scales, self.zeros];
+        Ok(a.b.emit(Op::QuantizedContract { bits: self.bits as u32, block: self.block as u32 }, &operands, ty))
+    }
+}
+
+fn matmul_n_bits<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    ensure!(n.int("weight_prepacked", 0)? == 0, "its weights are packed for another provider");
+    // It only permits less precision.
+    n.ignore("accuracy_level");
+    let (a, depth, columns, block) =
+        (n.input(0)?, n.required_int("K")?, n.required_int("N")?, n.required_int("block_size")?);
+    ensure!(
+        [depth, columns, block].iter().all(|size| (1..1 << 30).contains(size)),
+        "K, N or block_size is out of range"
+    );
+    let mut shape = a.shape();
+    let Some(given) = shape.pop() else { decline!("it cannot multiply a scalar") };
+    n.b.same(&given, &depth.into(), "the input's last size and K");
+    let blocks = (depth + block - 1) / block;
+    let weights =
+        Weights::new(n.input(1)?, n.input(2)?, n.optional(3), [1, columns, blocks], n.int("bits", 4)?, block)?;
+    let product = weights.multiply(a.reshape(&[1.into(), Expr::product(&shape), depth.into()]))?;
+    shape.push(columns.into());
+    let product = product.reshape(&shape);
+    one(n.optional(5).map_or(product, |bias| product + bias.expect_shape(&[columns.into()], "the bias")))
+}
+
+fn gather_block_quantized<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (data, indices, scales, rank) = (n.input(0)?, n.input(1)?, n.input(2)?, n.input(0)?.rank());
+    let gathered = Onnx::wrap_axis(n.int("gather_axis", 0)?, rank)?;
+    let quantized = Onnx::wrap_axis(n.int("quantize_axis", 1)?, rank)?;
+    let (bits, block, bytes) = (n.int("bits", 4)?, n.int("block_size", 128)?, data.dtype() == DType::U8);
+    ensure!([2, 4, 8].contains(&bits) && block > 0, "it has {bits} bits in blocks of {block}");
+    ensure!(!bytes || bits == 8 || quantized == rank - 1, "packed bytes must be quantised along their last axis");
+    let plain = |x: Tensor<'b>, count: &Expr| if bytes { unpack(x, bits, count) } else { x };
+    let weights = plain(data, &(data.dim(rank - 1) * (8 / bits)));
+    let shape = weights.shape();
+    let blocks = replaced(&shape, quantized, &shape[quantized].div_ceil(block));
+    let spread =
+        |x: Tensor<'b>| x.view(&shape, |at| replaced(at, quantized, &at[quantized].div_floor(block))).cast(DType::F32);
+    let zeros = match n.optional(3) {
+        Some(zeros) => {
+            let stored = if bytes { (&blocks[rank - 1] * bits).div_ceil(8) } else { blocks[rank - 1].clone() };
+            spread(plain(arranged(zeros, &replaced(&blocks, rank - 1, &stored), "zero points"), &blocks[rank - 1]))
+        }
+        None => n.b.scalar(DType::F32, if bytes { 1 << (bits - 1) } else { 0 }),
+    };
+    let table = (weights.cast(DType::F32) - zeros) * spread(scales.expect_shape(&blocks, "the scales"));
+
+    // Here an index out of range gives zeros.
+    let limit = n.b.size(indices.dtype(), &shape[gathered]);
+    let valid = indices.less(limit).binary(ScalarOp::And, (-limit).binary(ScalarOp::LessOrEqual, indices));
+    let rows = take(table, gathered, valid.select(indices, 0));
+    let valid = valid.view(&rows.shape(), |at| at[gathered..gathered + indices.rank()].to_vec());
+    one(valid.select(rows, 0).narrowed(scales.dtype()))
+}
