@@ -1,0 +1,109 @@
+//! Modules and launches.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::slice;
+
+use super::{Handle, Out, give};
+use crate::error::{Result, Status, fail};
+use crate::launch::Launch;
+use crate::memory::POISON;
+use crate::module::{self, Kernel};
+use crate::stream::Work;
+
+const PARAM_BUFFER_POINTER: usize = 1;
+const PARAM_BUFFER_SIZE: usize = 2;
+const PARAM_END: usize = 3;
+
+/// The argument segment, from a pointer to each argument or else from the buffer that `extra` lists.
+///
+/// # Safety
+/// That of `hipModuleLaunchKernel`.
+unsafe fn kernarg(kernel: &Kernel, parameters: *mut *mut c_void, extra: *mut *mut c_void) -> Result<Vec<u8>> {
+    let (mut segment, name) = (vec![POISON; kernel.kernarg_size], &kernel.name);
+    let (mut buffer, mut size) = (std::ptr::null_mut(), 0);
+    if !extra.is_null() {
+        if !parameters.is_null() {
+            fail!(InvalidValue, "kernel {name} was given both kernelParams and extra");
+        }
+        for key in (0..).step_by(2) {
+            // SAFETY: `extra` lists keys and values up to an end marker.
+            unsafe {
+                match *extra.add(key) as usize {
+                    PARAM_BUFFER_POINTER => buffer = *extra.add(key + 1),
+                    PARAM_BUFFER_SIZE => size = (*extra.add(key + 1)).cast::<usize>().as_ref().map_or(0, |&size| size),
+                    PARAM_END => break,
+                    other => fail!(InvalidValue, "{other} is no key of extra"),
+                }
+            }
+        }
+    }
+    for (index, argument) in
+        kernel.arguments.iter().filter(|argument| !argument.kind.starts_with("hidden_")).enumerate()
+    {
+        let value = if !parameters.is_null() {
+            // SAFETY: there is a pointer for each explicit argument.
+            unsafe { *parameters.add(index) }
+        } else if !buffer.is_null() && argument.bytes.end <= size {
+            buffer.wrapping_byte_add(argument.bytes.start)
+        } else {
+            std::ptr::null_mut()
+        };
+        if value.is_null() {
+            fail!(InvalidValue, "argument {index} of kernel {name} is missing");
+        }
+        // SAFETY: the value has the size that the kernel declares.
+        segment[argument.bytes.clone()]
+            .copy_from_slice(unsafe { slice::from_raw_parts(value.cast(), argument.bytes.len()) });
+    }
+    Ok(segment)
+}
+
+export! {
+    fn hipModuleLoadData(device, handle: Out<Handle>, image: *const c_void) {
+        // SAFETY: an image is a whole file, so after the magic number comes an ELF header and all that it describes.
+        let file = unsafe {
+            if image.cast::<[u8; 4]>().as_ref() != Some(b"\x7fELF") {
+                fail!(InvalidImage, "invalid code object: it is not an ELF file");
+            }
+            slice::from_raw_parts(image.cast(), module::file_size(&*image.cast())?)
+        };
+        give(handle, || device.load_module(file))
+    }
+
+    fn hipModuleUnload(device, handle: Handle) {
+        device.drain(|_, _| true);
+        device.modules.remove(handle)?.into_values().try_for_each(|function| device.functions.remove(function).map(drop))
+    }
+
+    fn hipModuleGetFunction(device, function: Out<Handle>, module: Handle, name: *const c_char) {
+        if name.is_null() {
+            fail!(InvalidValue, "the kernel's name is null");
+        }
+        // SAFETY: the name is a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let found = device.modules.get(module)?.get(&*name).copied();
+        give(function, || found.ok_or_else(|| Status::NotFound.because(format!("the module has no kernel {name}"))))
+    }
+
+    fn hipModuleLaunchKernel(
+        device,
+        function: Handle,
+        grid_x: u32,
+        grid_y: u32,
+        grid_z: u32,
+        block_x: u32,
+        block_y: u32,
+        block_z: u32,
+        dynamic_lds: u32,
+        stream: Handle,
+        parameters: *mut *mut c_void,
+        extra: *mut *mut c_void,
+    ) {
+        let kernel = device.functions.get(function)?;
+        // SAFETY: HIP's contract.
+        let kernarg = unsafe { kernarg(kernel, parameters, extra) }?;
+        let shape = [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]];
+        let launch = Launch::new(function, kernel, shape, dynamic_lds, kernarg)?;
+        device.enqueue(stream, Work::Launch(launch))
+    }
+}

@@ -1,0 +1,98 @@
+//! Disassembly by AMD's code object manager, so that we need no decoder of our own.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char, c_void};
+
+use libloading::Library;
+
+use crate::error::{Result, Status, fail};
+
+type Read = unsafe extern "C" fn(u64, *mut u8, u64, *mut c_void) -> u64;
+type Print = unsafe extern "C" fn(*const c_char, *mut c_void);
+type Annotate = extern "C" fn(u64, *mut c_void);
+type Create = unsafe extern "C" fn(*const c_char, Read, Print, Annotate, *mut u64) -> u32;
+type Disassemble = unsafe extern "C" fn(u64, u64, *mut c_void, *mut u64) -> u32;
+
+/// What follows the last function, and fills the gaps between functions.
+const PADDING: [[u8; 4]; 2] = [0xbf9f_0000_u32.to_le_bytes(), 0xbf80_0000_u32.to_le_bytes()];
+
+pub struct Disassembler {
+    create: Create,
+    disassemble: Disassemble,
+    by_arch: HashMap<&'static str, u64>,
+    _library: Library,
+}
+
+struct Request<'a> {
+    code: &'a [u8],
+    text: String,
+}
+
+unsafe extern "C" fn read(from: u64, to: *mut u8, size: u64, request: *mut c_void) -> u64 {
+    // SAFETY: comgr passes back our request, and a buffer of `size` bytes.
+    unsafe {
+        let code = (*request.cast::<Request>()).code;
+        let rest = code.get(from as usize..).unwrap_or_default();
+        let len = rest.len().min(size as usize);
+        to.copy_from_nonoverlapping(rest.as_ptr(), len);
+        len as u64
+    }
+}
+
+unsafe extern "C" fn print(text: *const c_char, request: *mut c_void) {
+    // SAFETY: comgr passes back our request, and a C string.
+    unsafe { (*request.cast::<Request>()).text = CStr::from_ptr(text).to_string_lossy().trim().to_owned() };
+}
+
+extern "C" fn annotate(_: u64, _: *mut c_void) {}
+
+impl Disassembler {
+    pub fn open() -> Result<Disassembler> {
+        let Some(path) = hip_ep_locate::comgr() else {
+            fail!(NotInitialized, "the simulator needs libamd_comgr, which comes with hiprtc, and found none");
+        };
+        let unusable = |error| Status::NotInitialized.because(format!("cannot use {}: {error}", path.display()));
+        // SAFETY: this is AMD's library, and the signatures are those of `amd_comgr.h`.
+        unsafe {
+            let library = Library::new(&path).map_err(unusable)?;
+            Ok(Disassembler {
+                create: *library.get(b"amd_comgr_create_disassembly_info").map_err(unusable)?,
+                disassemble: *library.get(b"amd_comgr_disassemble_instruction").map_err(unusable)?,
+                by_arch: HashMap::new(),
+                _library: library,
+            })
+        }
+    }
+
+    fn info(&mut self, arch: &'static str) -> Result<u64> {
+        if let Some(&info) = self.by_arch.get(arch) {
+            return Ok(info);
+        }
+        let (isa, mut info) = (CString::new(format!("amdgcn-amd-amdhsa--{arch}")).unwrap_or_default(), 0);
+        // SAFETY: the name is a C string, and the callbacks have the documented signatures.
+        if unsafe { (self.create)(isa.as_ptr(), read, print, annotate, &mut info) } != 0 {
+            fail!(NoBinaryForGpu, "the installed libamd_comgr cannot disassemble {arch}");
+        }
+        self.by_arch.insert(arch, info);
+        Ok(info)
+    }
+
+    /// Each instruction with its offset, `code` itself being at `start`. A word that is none becomes `.long`.
+    pub fn text(&mut self, arch: &'static str, code: &[u8], start: u32) -> Result<Vec<(u32, String)>> {
+        let (info, mut lines, mut offset) = (self.info(arch)?, Vec::new(), 0);
+        while let Some(word) = code.get(offset..).and_then(<[u8]>::first_chunk) {
+            let (mut request, mut size) = (Request { code, text: String::new() }, 4);
+            if PADDING.contains(word) {
+                request.text = "s_nop".into();
+            } else {
+                // SAFETY: the request outlives the call, and the callbacks expect its type.
+                if unsafe { (self.disassemble)(info, offset as u64, (&raw mut request).cast(), &mut size) } != 0 {
+                    (request.text, size) = (format!(".long {:#010x}", u32::from_le_bytes(*word)), 4);
+                }
+            }
+            lines.push((start + offset as u32, request.text));
+            offset += size.max(4) as usize;
+        }
+        Ok(lines)
+    }
+}

@@ -1,0 +1,108 @@
+//! Everything the one simulated GPU owns.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use crate::comgr::Disassembler;
+use crate::error::{Result, Status, fail};
+use crate::memory::Memory;
+use crate::module::{self, Kernel};
+use crate::settings::Settings;
+use crate::stream::{Event, Stream, Work};
+
+/// Objects of one kind by handle. Handles are never reused, nor shared between kinds.
+pub struct Table<T> {
+    kind: &'static str,
+    pub items: BTreeMap<usize, T>,
+}
+
+impl<T> Table<T> {
+    fn new(kind: &'static str) -> Table<T> {
+        Table { kind, items: BTreeMap::new() }
+    }
+
+    pub fn insert(&mut self, item: T) -> usize {
+        use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+        static NEXT: AtomicUsize = AtomicUsize::new(0x100);
+        let handle = NEXT.fetch_add(8, Relaxed);
+        self.items.insert(handle, item);
+        handle
+    }
+
+    pub fn get(&mut self, handle: usize) -> Result<&mut T> {
+        let Some(item) = self.items.get_mut(&handle) else {
+            fail!(InvalidHandle, "{handle:#x} is no live {}", self.kind)
+        };
+        Ok(item)
+    }
+
+    pub fn remove(&mut self, handle: usize) -> Result<T> {
+        let Some(item) = self.items.remove(&handle) else {
+            fail!(InvalidHandle, "{handle:#x} is no live {}", self.kind)
+        };
+        Ok(item)
+    }
+}
+
+pub struct Device {
+    pub settings: Settings,
+    pub memory: Memory,
+    /// Each module's functions by name.
+    pub modules: Table<HashMap<String, usize>>,
+    pub functions: Table<Kernel>,
+    /// Handle 0 is the null stream.
+    pub streams: Table<Stream>,
+    pub events: Table<Event>,
+    pub graphs: Table<Arc<[Work]>>,
+    pub executable_graphs: Table<Arc<[Work]>>,
+    disassembler: Option<Disassembler>,
+    /// Calls of the function that is to fail, since that setting last changed.
+    watched_calls: u64,
+}
+
+impl Device {
+    pub fn new(settings: Settings) -> Device {
+        let mut streams = Table::new("stream");
+        streams.items.insert(0, Stream::new(true));
+        Device {
+            settings,
+            memory: Memory::default(),
+            modules: Table::new("module"),
+            functions: Table::new("function"),
+            streams,
+            events: Table::new("event"),
+            graphs: Table::new("graph"),
+            executable_graphs: Table::new("executable graph"),
+            disassembler: None,
+            watched_calls: 0,
+        }
+    }
+
+    /// Begins a call of the HIP function `name`, and fails if it is the one chosen to.
+    pub fn enter(&mut self, name: &str) -> Result {
+        let settings = Settings::read()?;
+        if settings.fail != self.settings.fail {
+            self.watched_calls = 0;
+        }
+        self.settings = settings;
+        if let Some((_, n)) = self.settings.fail.as_ref().filter(|(watched, _)| watched == name) {
+            self.watched_calls += 1;
+            if self.watched_calls == *n {
+                let status = if name.ends_with("Malloc") { Status::OutOfMemory } else { Status::Unknown };
+                return Err(status.because(format!("injected failure of call {n} of {name}")));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn load_module(&mut self, file: &[u8]) -> Result<usize> {
+        let comgr = match &mut self.disassembler {
+            Some(comgr) => comgr,
+            unopened => unopened.insert(Disassembler::open()?),
+        };
+        let kernels = module::load(file, &mut self.memory, comgr, &self.settings)?;
+        let functions =
+            kernels.into_iter().map(|kernel| (kernel.name.clone(), self.functions.insert(kernel))).collect();
+        Ok(self.modules.insert(functions))
+    }
+}

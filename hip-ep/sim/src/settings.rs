@@ -1,0 +1,58 @@
+//! The `HIP_EP_SIM_*` variables. They are read anew by each call, so that a test can change them as it goes.
+
+use std::env;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use crate::error::{Result, fail};
+use crate::isa::Simd;
+
+const ARCHITECTURES: [&str; 8] =
+    ["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
+
+pub struct Settings {
+    pub arch: &'static str,
+    pub check: bool,
+    pub stats: Option<PathBuf>,
+    /// A HIP function, and which of its calls is to fail, counted from 1.
+    pub fail: Option<(String, u64)>,
+    pub memory: u64,
+    pub threads: usize,
+    pub simd: Simd,
+}
+
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+    match text.to_str().and_then(parse) {
+        None => fail!(InvalidValue, "{name} is {text:?}, but must be {expected}"),
+        value => Ok(value),
+    }
+}
+
+fn architecture(name: &str) -> Option<&'static str> {
+    ARCHITECTURES.into_iter().find(|&arch| arch == name)
+}
+
+impl Settings {
+    pub fn read() -> Result<Settings> {
+        static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        static BUILT_FOR: LazyLock<String> = LazyLock::new(hip_ep_locate::default_arch);
+        let positive = |text: &str| text.parse::<u64>().ok().filter(|&n| n > 0);
+        let failure = |text: &str| text.split_once(':').and_then(|(name, n)| Some((name.to_owned(), positive(n)?)));
+        let switch = |text: &str| ["0", "1"].contains(&text).then_some(text == "1");
+        let level = |text: &str| Simd::NAMES.iter().position(|&name| name == text);
+        let arch = variable("HIP_EP_SIM_ARCH", "gfx1100 to gfx1103 or gfx1150 to gfx1153", architecture)?;
+        let Some(arch) = arch.or_else(|| architecture(&BUILT_FOR)) else {
+            fail!(NotSupported, "this build is for {}, which is not simulated: set HIP_EP_SIM_ARCH", *BUILT_FOR);
+        };
+        Ok(Settings {
+            arch,
+            check: variable("HIP_EP_SIM_CHECK", "0 or 1", switch)?.unwrap_or(false),
+            stats: env::var_os("HIP_EP_SIM_STATS").filter(|path| !path.is_empty()).map(PathBuf::from),
+            fail: variable("HIP_EP_SIM_FAIL", "a function and a count, such as hipMalloc:3", failure)?,
+            memory: variable("HIP_EP_SIM_MEMORY", "a number of bytes", positive)?.unwrap_or(16 << 30),
+            threads: variable("HIP_EP_SIM_THREADS", "a positive number", positive)?.map_or(*CORES, |n| n as usize),
+            simd: Simd::detect(variable("HIP_EP_SIM_SIMD", "portable, avx2 or avx512", level)?.unwrap_or(usize::MAX)),
+        })
+    }
+}

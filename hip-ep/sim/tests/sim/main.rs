@@ -1,0 +1,7 @@
+//! Kernels compiled by hiprtc and run through the simulator's C ABI, against references in Rust.
+
+#![allow(unsafe_code)]
+
+mod guards;
+mod harness;
+mod kernels;
