@@ -1,5 +1,7 @@
 """BERT with seeded weights, from token ids and a mask to the pooled vector. The defaults are BERT-base."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
@@ -26,6 +28,15 @@ def build(weights: Path | None, dtype: str, length: int = 128, **config: int) ->
     else:
         _seed_vectors(bert)
 
+    @contextmanager
+    def exporting() -> Iterator[None]:
+        # The default attention exports with a float32 mask, which promotes all that follows it.
+        bert.set_attn_implementation("eager")
+        try:
+            yield
+        finally:
+            bert.set_attn_implementation("sdpa")
+
     def inputs(batch: int) -> dict[str, torch.Tensor]:
         ids = torch.randint(bert.config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(1))
         # Every row after the first is padded, so that the mask matters.
@@ -34,7 +45,7 @@ def build(weights: Path | None, dtype: str, length: int = 128, **config: int) ->
 
     tokens = {0: "batch_size", 1: "sequence_length"}
     axes = {"input_ids": tokens, "attention_mask": tokens, "pooled": {0: "batch_size"}}
-    return Network(Pooled(bert).eval().to(getattr(torch, dtype)), inputs, "pooled", axes)
+    return Network(Pooled(bert).eval().to(getattr(torch, dtype)), inputs, "pooled", axes, exporting)
 
 
 def _seed_vectors(bert: torch.nn.Module) -> None:

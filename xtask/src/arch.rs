@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-/// The architectures that `--hip-arch` accepts.
-pub const SUPPORTED: &[&str] = &["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152"];
+/// The architectures that `--hip-arch` accepts: the compiler's, repeated here so that xtask builds without it.
+pub const SUPPORTED: &[&str] =
+    &["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200", "gfx1201"];
 
 /// The architecture of a machine with no AMD GPU.
 pub const DEFAULT: &str = "gfx1151";

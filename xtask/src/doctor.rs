@@ -49,9 +49,10 @@ impl Report {
 }
 
 pub fn run(sh: &Shell, dirs: &Dirs) -> Result<()> {
+    locate::use_install(&dirs.install());
     let report = &mut Report::default();
     report.require("Python", deps::system_python(sh).ok(), "install Python 3.11 or later, with pip and venv");
-    amd(report, dirs);
+    amd(report);
     nvidia(sh, report);
     installation(report, dirs);
     cache(report);
@@ -59,9 +60,8 @@ pub fn run(sh: &Shell, dirs: &Dirs) -> Result<()> {
     Ok(())
 }
 
-fn amd(report: &mut Report, dirs: &Dirs) {
+fn amd(report: &mut Report) {
     let gpus = arch::detect();
-    let given = |stem| ["lib", "bin"].iter().find_map(|dir| library_in(&dirs.lib().join("therock").join(dir), stem));
     let get_rocm = "install ROCm or TheRock, and set THEROCK_DIST to its folder unless that is /opt/rocm";
 
     match arch::choose(None, &gpus) {
@@ -82,14 +82,14 @@ fn amd(report: &mut Report, dirs: &Dirs) {
             ),
         }
     }
-    match given("amdhip64").or_else(locate::hip_runtime) {
+    match locate::hip_runtime() {
         Some(runtime) => report.found("ROCm", runtime.display()),
         None if gpus.is_empty() => report.absent("ROCm", "none; only a real AMD GPU needs it"),
         None => report.problem("ROCm", "no HIP runtime to drive the GPU", get_rocm),
     }
     let mend = if cfg!(windows) { get_rocm } else { BUILD };
-    report.require("hiprtc", given("hiprtc").or_else(locate::hiprtc), mend);
-    report.require("comgr", given("amd_comgr").or_else(locate::comgr), mend);
+    report.require("hiprtc", locate::hiprtc(), mend);
+    report.require("comgr", locate::comgr(), mend);
 }
 
 fn nvidia(sh: &Shell, report: &mut Report) {
@@ -117,7 +117,7 @@ fn installation(report: &mut Report, dirs: &Dirs) {
 
 fn cache(report: &mut Report) {
     let mend = "set HIP_EP_CACHE_DIR to a folder that you can write";
-    let Some(folder) = cache_dir() else {
+    let Some(folder) = locate::cache_dir() else {
         return report.problem("Kernel cache", "there is no home folder for it", mend);
     };
     let nearest = folder.ancestors().find_map(|path| path.metadata().ok());
@@ -128,10 +128,4 @@ fn cache(report: &mut Report) {
     let sizes: Vec<_> = entries.filter(|entry| entry.is_file()).map(|entry| entry.len()).collect();
     let size = indicatif::HumanBytes(sizes.iter().sum());
     report.found("Kernel cache", format_args!("{} ({} files, {size})", folder.display(), sizes.len()));
-}
-
-fn cache_dir() -> Option<PathBuf> {
-    let var = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user = || var("XDG_CACHE_HOME").or_else(|| var("LOCALAPPDATA")).or_else(|| Some(var("HOME")?.join(".cache")));
-    var("HIP_EP_CACHE_DIR").or_else(|| Some(user()?.join("hip-ep")))
 }

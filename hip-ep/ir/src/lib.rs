@@ -6,6 +6,7 @@
 mod data;
 pub mod expr;
 mod graph;
+pub mod mlir;
 mod names;
 mod onnx;
 mod op;

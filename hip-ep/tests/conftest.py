@@ -1,0 +1,36 @@
+"""Sets up the environment of every test, before ONNX Runtime and the provider are loaded."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--full", action="store_true", help="add the long tests")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("HIP_EP_DEVICE", "sim")
+    os.environ.setdefault("HIP_EP_SIM_CHECK", "1")
+    os.environ.setdefault("HIP_EP_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+    # Each process, so each xdist worker, has the simulator write a file of its own.
+    scratch = Path(tempfile.mkdtemp(prefix="hip-ep-tests-"))
+    config.add_cleanup(lambda: shutil.rmtree(scratch))
+    os.environ["HIP_EP_SIM_STATS"] = str(scratch / "launches.jsonl")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    unwanted = set()
+    if not config.getoption("--full") and os.environ.get("HIP_EP_TEST_FULL") != "1":
+        unwanted.add("full")
+    if os.environ["HIP_EP_DEVICE"] != "sim":
+        unwanted.add("simulator")
+    left_out = {item for item in items if any(mark.name in unwanted for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
