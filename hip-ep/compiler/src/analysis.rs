@@ -45,8 +45,9 @@ pub fn row_major(shape: &[Expr]) -> Expr {
 
 /// Whether neither the node's sizes nor its expressions depend on a symbol.
 pub fn is_static(graph: &Graph, node: &Node) -> bool {
-    let fixed = |&value: &ValueId| graph.tensor(value).fixed_shape().is_some();
-    node.outputs.iter().all(fixed)
+    let fixed = |&value: &ValueId| graph[value].ty.as_tensor().is_some_and(|ty| ty.fixed_shape().is_some());
+    !matches!(node.op, Op::Onnx(_))
+        && node.outputs.iter().all(fixed)
         && node.op.clone().exprs_mut().iter().all(|expr| expr.symbols().is_empty())
         && node.regions.iter().flat_map(|region| &region.nodes).all(|inner| is_static(graph, inner))
 }

@@ -44,7 +44,7 @@ pub fn generate(fused: &Fused<'_>) -> Vec<Generated> {
         (Some(steps), true) => {
             vec![(few, power_of_two(steps / 4).min(32)), (1.into(), power_of_two(steps / 64).min(8))]
         }
-        (None, true) => vec![(few, 32), (1.into(), 4)],
+        (None, true) => vec![(few.and(steps.at_least(3)), 16), (1.into(), 1)],
         (Some(steps), false) => {
             let thrifty = power_of_two((steps + 3) / 4).max(power_of_two(steps).min(8)).min(256);
             vec![(few, power_of_two(steps).min(if steps > 2048 { 1024 } else { 256 })), (1.into(), thrifty)]

@@ -18,7 +18,7 @@ use crate::analysis::{Constants, is_one_to_one, is_widening, row_major};
 use group::Group;
 
 /// The work per element that is worth repeating wherever a value is broadcast.
-const REPEATED_COST: u32 = 8;
+const REPEATED_COST: u32 = 16;
 /// A value that takes more nodes than this to compute goes to memory, which bounds each kernel's length.
 const MOST_FLOATING_NODES: usize = 160;
 
@@ -276,8 +276,8 @@ fn cost(op: &Op) -> u32 {
     match op {
         Op::Map(op) if op.is_conversion() => 0,
         Op::Map(ScalarOp::Floor | ScalarOp::Ceil | ScalarOp::Round) => 1,
-        Op::Map(ScalarOp::Div | ScalarOp::Rem | ScalarOp::Pow) => 10,
-        Op::Map(op) if op.is_float_function() => 10,
+        Op::Map(ScalarOp::Div | ScalarOp::Rem | ScalarOp::Pow) => 20,
+        Op::Map(op) if op.is_float_function() => 20,
         Op::Map(_) => 1,
         Op::Gather { .. } => 3,
         _ => 0,

@@ -17,6 +17,7 @@ DEVICE u64 as_unsigned(i64 value) { return value; }
 
 // A word of N bytes, so that a pack moves as one access whatever its elements are.
 template <int N> struct Word : Words<N / 4> {};
+template <> struct Word<4> { typedef u32 Type; };
 template <> struct Word<2> { typedef u16 Type; };
 template <> struct Word<1> { typedef u8 Type; };
 

@@ -40,12 +40,20 @@ fn replace(r: &mut Rewriter<'_>, node: &Node) -> Option<ValueId> {
     }
 
     let [g, m, n] = <[Expr; 3]>::try_from(weights.shape.clone()).ok()?;
+    let mut scale = logits.scale;
     let mut operand = |side: usize, rows: &Expr| {
         let shape = [g.clone(), rows.clone(), queries.shape[2].clone()];
         let own = Expr::coordinates(&shape);
         let scores = [own[0].clone(), own[1].clone(), own[1].clone()];
         let index = vec![at[0].at(&scores), at[1 + side].at(&scores), own[2].clone()];
-        r.insert(Op::View(index), &[product.inputs[side]], TensorType::new(queries.dtype, shape))
+        let mut source = (product.inputs[side], index);
+        // Exporters often scale both operands instead of their product.
+        if let Some([scaled, factor]) = operands(r, &source, ScalarOp::Mul)
+            && let Some(factor) = r.number(factor.0).filter(|_| r.graph.tensor(scaled.0).dtype == queries.dtype)
+        {
+            (source, scale) = (scaled, scale * factor);
+        }
+        r.insert(Op::View(source.1), &[source.0], TensorType::new(queries.dtype, shape))
     };
     let (q, k) = (operand(0, &m), operand(1, &n));
     let v_shape = [g.clone(), n.clone(), values.shape[1].clone()];
@@ -68,7 +76,7 @@ fn replace(r: &mut Rewriter<'_>, node: &Node) -> Option<ValueId> {
     let end = r.filled(DType::I32, i64::from(i32::MAX).into(), &per_query);
     let sink = r.filled(DType::F32, f64::NEG_INFINITY.into(), &per_query);
     let results = vec![r.graph.tensor(node.outputs[0]).clone(), TensorType::new(DType::F32, per_query)];
-    let op = Op::Attention { scale: logits.scale as f32, softcap: 0.0, zero_nan: cleaned.is_some() };
+    let op = Op::Attention { scale: scale as f32, softcap: 0.0, zero_nan: cleaned.is_some() };
     Some(r.insert_with_results(op, &[q, k, v, bias, first, end, sink], results)[0])
 }
 

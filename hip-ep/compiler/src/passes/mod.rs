@@ -6,6 +6,7 @@ mod cse;
 mod dce;
 mod pack;
 mod rewrite;
+mod siblings;
 
 use hip_ep_ir::{Graph, Op};
 
@@ -36,6 +37,11 @@ pub const ALL: &[Pass] = &[
         run: |graph, _| infallible(graph, attention::run),
     },
     Pass {
+        name: "hip-merge-siblings",
+        summary: "Merge products of one matrix with several weights into one wider product",
+        run: |graph, _| infallible(graph, siblings::run),
+    },
+    Pass {
         name: "hip-pack-weights",
         summary: "Lay out the constant operands of contractions as their kernels read them",
         run: |graph, _| infallible(graph, pack::run),
@@ -47,8 +53,17 @@ pub const ALL: &[Pass] = &[
     },
 ];
 
-pub const PIPELINE: &[&str] =
-    &["convert-onnx-to-hip", "canonicalize", "hip-form-attention", "hip-pack-weights", "cse", "dce", "hip-fuse"];
+pub const PIPELINE: &[&str] = &[
+    "convert-onnx-to-hip",
+    "canonicalize",
+    "hip-form-attention",
+    "cse",
+    "dce",
+    "hip-merge-siblings",
+    "hip-pack-weights",
+    "dce",
+    "hip-fuse",
+];
 
 pub fn find(name: &str) -> Option<&'static Pass> {
     ALL.iter().find(|pass| pass.name == name)
