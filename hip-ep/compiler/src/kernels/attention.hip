@@ -49,6 +49,7 @@ template <typename T, int DEPTH, int PADDED_DEPTH, int WIDTH, int PADDED_WIDTH, 
       const Fragment weights = as_operand<T>(scores[block]);
       LANES(WIDE) multiply_block<T>(weights, load_values<KEYS, VALUE_BYTES>(v, 16 * block, 16 * l), output[l]);
     }
+    LANES(WIDE) settle(output[l]);
   }
 
   DEVICE void spill(int pass, float* out) {

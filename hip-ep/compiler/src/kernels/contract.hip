@@ -11,6 +11,7 @@ struct MatrixEngine {
   static constexpr int ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, ROW_BYTES = DEPTH_BYTES, THREADS = 32 * DOWN * RIGHT * DEEP;
   static constexpr int HIGH = ROWS / DOWN / 16, WIDE = COLUMNS / RIGHT / 16;
   static constexpr int PASSES = HIGH, PASS_ROWS = 16 * DOWN, SLICES = DEEP, PITCH = COLUMNS + 8;
+  static constexpr bool BY_PAIRS = true;
 
   Sums sums[HIGH][WIDE] = {};
   const u32 right = thread_id() / 32 % RIGHT, down = thread_id() / 32 / RIGHT % DOWN, deep = thread_id() / 32 / RIGHT / DOWN % DEEP;
@@ -25,6 +26,7 @@ struct MatrixEngine {
         LANES(HIGH) multiply_add((T*)nullptr, left[l], other, sums[l][j]);
       }
     }
+    LANES(HIGH * WIDE) settle(sums[l / WIDE][l % WIDE]);
   }
 
   DEVICE void spill(int pass, float* out) {
@@ -38,6 +40,7 @@ template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES> struct R
   static constexpr int ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, ROW_BYTES = DEPTH_BYTES, THREADS = 256;
   static constexpr int HIGH = ROWS / 16, WIDE = COLUMNS / 16, DEEP = 16 / sizeof(T);
   static constexpr int PASS_ROWS = ROWS < 32 ? ROWS : 32, PASSES = ROWS / PASS_ROWS, SLICES = 1, PITCH = COLUMNS + 8;
+  static constexpr bool BY_PAIRS = false;
 
   T sums[HIGH][WIDE] = {};
   const u32 right = thread_id() % 16, down = thread_id() / 16;
@@ -92,17 +95,26 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
     }
     close_copies();
   }
-  u32 current = 0, vacant = (STAGES - 1) * STAGE_BYTES;
-  _Pragma("unroll 1") for (Index step = 0; step < steps; ++step) {
+  auto advance = [&](Index step, u32 stage) LAMBDA {
+    char* const current = shared + stage * STAGE_BYTES;
+    char* const vacant = shared + (stage == 0 ? STAGES - 1 : stage - 1) * STAGE_BYTES;
     await_copies<STAGES - 2>();
     barrier();
     const bool more = step + STAGES - 1 < steps;
-    if (more) a.start(shared + vacant, step + STAGES - 1), b.start(shared + vacant + A_BYTES, step + STAGES - 1);
+    if (more) a.start(vacant, step + STAGES - 1), b.start(vacant + A_BYTES, step + STAGES - 1);
     close_copies();
-    engine.step(shared + current, shared + current + A_BYTES);
-    if (more) a.finish(shared + vacant), b.finish(shared + vacant + A_BYTES);
-    vacant = current;
-    current = current + STAGE_BYTES == STAGES * STAGE_BYTES ? 0 : current + STAGE_BYTES;
+    engine.step(current, current + A_BYTES);
+    if (more) a.finish(vacant), b.finish(vacant + A_BYTES);
+  };
+  if constexpr (STAGES == 2 && Engine::BY_PAIRS) {
+    // With the stage a constant, addresses in shared memory take no arithmetic.
+    _Pragma("unroll 1") for (Index step = 0; step < steps; step += 2) {
+      advance(step, 0);
+      if (step + 1 < steps) advance(step + 1, 1);
+    }
+  } else {
+    u32 stage = 0;
+    _Pragma("unroll 1") for (Index step = 0; step < steps; ++step, stage = stage == STAGES - 1 ? 0 : stage + 1) advance(step, stage);
   }
   drain<Engine, WIDTH, Index>(engine, shared, g, first_row, first_column, rows, columns, finish);
 }

@@ -54,6 +54,9 @@ DEVICE void multiply_add(bf16*, const Fragment& a, const Fragment& b, Sums& sums
   sums = WMMA(bf16)(bits_as<BrainOperand>(a), bits_as<BrainOperand>(b), sums);
 }
 
+// Keeps the compiler from moving the products behind the wait for the next tile, which they are there to hide.
+DEVICE void settle(Sums& sums) { asm volatile("" : "+v"(sums) :: "memory"); }
+
 // Writes a 16x16 block whose rows are PITCH apart.
 template <int PITCH> DEVICE void store_sums(float* block, const Sums& sums) {
   const u32 lane = thread_id() % 32;

@@ -46,6 +46,8 @@ template <int ROW_BYTES> DEVICE Fragment load_right(const char* tile, u32 row, u
 MULTIPLY_ADD(f16)
 MULTIPLY_ADD(bf16)
 
+DEVICE void settle(Sums&) {}
+
 // Writes a 16x16 block whose rows are PITCH apart.
 template <int PITCH> DEVICE void store_sums(float* block, const Sums& sums) {
   const u32 lane = thread_id() % 32;
