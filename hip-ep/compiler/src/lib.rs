@@ -9,12 +9,14 @@ mod codegen;
 mod fuse;
 mod lower;
 mod ops;
+mod partition;
 pub mod passes;
 
 use hip_ep_ir::Graph;
 use hip_ep_program::{Program, Target};
 
 pub use lower::survey;
+pub use partition::{Partition, partition};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {

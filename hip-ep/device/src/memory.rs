@@ -53,8 +53,8 @@ impl Pool {
         Pool { idle: BTreeMap::new(), max_idle_bytes, clock: 0, stats: MemoryStats::default() }
     }
 
-    fn take(&mut self, size: usize) -> Option<(usize, Address)> {
-        let (&block, _) = self.idle.range((size, 0)..=(size.saturating_add(size / 4), Address::MAX)).next()?;
+    fn take(&mut self, size: usize, largest: usize) -> Option<(usize, Address)> {
+        let (&block, _) = self.idle.range((size, 0)..=(largest, Address::MAX)).next()?;
         self.idle.remove(&block);
         self.stats.bytes_idle -= block.0;
         Some(block)
@@ -123,7 +123,18 @@ impl Device {
     /// At least `bytes` of uninitialised memory, aligned to 256 bytes.
     pub fn allocate(&self, space: Space, bytes: usize) -> Result<Buffer> {
         let size = size_class(bytes).ok_or(Error::OutOfMemory { space, bytes })?;
-        let recycled = lock(self.0.pool(space)).take(size);
+        self.block(space, size, size.saturating_add(size / 4))
+    }
+
+    /// Device memory that will be kept for long, such as weights, and so should not be rounded up to suit the pool.
+    pub fn allocate_exact(&self, bytes: usize) -> Result<Buffer> {
+        let space = Space::Device;
+        let size = bytes.max(1).checked_next_multiple_of(256).ok_or(Error::OutOfMemory { space, bytes })?;
+        self.block(space, size, size)
+    }
+
+    fn block(&self, space: Space, size: usize, largest: usize) -> Result<Buffer> {
+        let recycled = lock(self.0.pool(space)).take(size, largest);
         let (capacity, address) = match recycled {
             Some(block) => block,
             None => (size, self.0.allocate(space, size)?),
@@ -227,7 +238,7 @@ mod tests {
         assert!(pool.put(512, 0x2000).is_empty() && pool.put(256, 0x1000).is_empty());
         assert_eq!(pool.put(512, 0x3000), [0x2000]);
         assert_eq!(pool.put(2048, 0x4000), [0x4000]);
-        assert_eq!(pool.take(300), None);
-        assert_eq!(pool.take(512), Some((512, 0x3000)));
+        assert_eq!(pool.take(300, 400), None);
+        assert_eq!(pool.take(512, 600), Some((512, 0x3000)));
     }
 }

@@ -1,8 +1,11 @@
 //! What the compiler hands the runtime, and its file format.
 
+mod arena;
 mod model;
 mod target;
+mod validate;
 
+pub use arena::{Arena, Lifetimes};
 pub use model::{
     Allocation, Argument, Buffer, Constant, Fault, KernelSource, Launch, Port, Program, Segment, Step, Variant,
 };

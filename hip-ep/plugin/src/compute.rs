@@ -1,0 +1,142 @@
+//! Runs a compiled part on the tensors of one of ORT's kernel contexts.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Instant;
+
+use hip_ep_device::{Address, Device, Space};
+use hip_ep_program::Port;
+use hip_ep_runtime::{self as runtime, Executable, Input, Mode, Outputs, Place, byte_size};
+
+use crate::memory::{Location, NO_MEMORY};
+use crate::ort::sys::{self, OrtKernelContext, OrtNodeComputeContext, OrtNodeComputeInfo, OrtStatus};
+use crate::ort::tensor::Tensor;
+use crate::ort::{Result, get, guard, slice, slice_mut};
+use crate::profile::Monitor;
+
+#[repr(C)]
+pub struct Compute {
+    table: OrtNodeComputeInfo,
+    executable: Executable,
+    /// For each of the program's inputs and outputs, its position among the fused node's.
+    inputs: Vec<usize>,
+    outputs: Vec<usize>,
+    mode: Mode,
+    monitor: Option<Arc<Monitor>>,
+}
+
+impl Compute {
+    pub fn new(
+        executable: Executable,
+        inputs: Vec<usize>,
+        outputs: Vec<usize>,
+        mode: Mode,
+        monitor: Option<Arc<Monitor>>,
+    ) -> Compute {
+        let table = OrtNodeComputeInfo {
+            ort_version_supported: sys::ORT_API_VERSION,
+            CreateState: Some(create_state),
+            Compute: Some(compute),
+            ReleaseState: Some(release_state),
+        };
+        Compute { table, executable, inputs, outputs, mode, monitor }
+    }
+
+    /// # Safety
+    /// `context` is that of a run of the fused node.
+    unsafe fn run(&self, context: *mut OrtKernelContext) -> Result<()> {
+        let started = self.monitor.as_ref().map(|monitor| (monitor, Instant::now()));
+        let device = self.executable.device();
+        let mut sizes = Vec::with_capacity(4 * self.inputs.len());
+        let mut found = Vec::with_capacity(self.inputs.len());
+        for (&position, port) in self.inputs.iter().zip(self.executable.inputs()) {
+            // SAFETY: the context holds the inputs until the run ends.
+            let tensor = unsafe { Tensor::new(get!(KernelContext_GetInput(context, position))?) }?;
+            let start = sizes.len();
+            let dtype =
+                tensor.describe(&mut sizes)?.ok_or_else(|| format!("input '{}' has an unsupported type", port.name))?;
+            let bytes = byte_size(dtype, &sizes[start..]);
+            let place = match locate(tensor, bytes, device, port)? {
+                (address, true) => Place::Device(address as Address),
+                // SAFETY: the tensor is in host memory, and has this size.
+                (address, false) => Place::Host(unsafe { slice(address, bytes) }),
+            };
+            found.push((dtype, start..sizes.len(), place));
+        }
+        let inputs: Vec<_> =
+            found.into_iter().map(|(dtype, range, place)| Input { dtype, shape: &sizes[range], place }).collect();
+        let mut outputs = ContextOutputs { compute: self, context, on_host: Vec::new() };
+        let report = self.executable.run(&inputs, &mut outputs, self.mode)?;
+        if let Some((monitor, start)) = started {
+            monitor.record(start, report);
+        }
+        Ok(())
+    }
+}
+
+/// A tensor's address, and whether `device` can use it in place; if not, it is in host memory.
+fn locate(tensor: Tensor<'_>, bytes: usize, device: &Device, port: &Port) -> Result<(*mut u8, bool)> {
+    let address = tensor.address()?;
+    // SAFETY: the tensor, and so the description of its memory, is live.
+    match unsafe { Location::of(tensor.device(), device.info().kind) } {
+        _ if address.is_null() && bytes > 0 => Err(format!("{NO_MEMORY} ('{}', {bytes} bytes)", port.name).into()),
+        Location::Ours(ordinal, _) if ordinal == device.info().ordinal => Ok((address, true)),
+        Location::Host | Location::Ours(_, Space::Pinned) => Ok((address, false)),
+        _ => Err(format!("'{}' is in the memory of another device than the session's", port.name).into()),
+    }
+}
+
+struct ContextOutputs<'a> {
+    compute: &'a Compute,
+    context: *mut OrtKernelContext,
+    on_host: Vec<(usize, &'a mut [u8])>,
+}
+
+impl Outputs for ContextOutputs<'_> {
+    fn allocate(&mut self, index: usize, port: &Port, shape: &[i64]) -> runtime::Result<Option<Address>> {
+        let (position, bytes) = (self.compute.outputs[index], byte_size(port.ty.dtype, shape));
+        // SAFETY: the context is live, and holds the output until the run ends.
+        let tensor = unsafe {
+            get!(KernelContext_GetOutput(self.context, position, shape.as_ptr(), shape.len()))
+                .and_then(|value| Tensor::new(value))
+        };
+        match tensor.and_then(|tensor| locate(tensor, bytes, self.compute.executable.device(), port)) {
+            Ok((address, true)) => Ok(Some(address as Address)),
+            Ok((address, false)) => {
+                // SAFETY: the tensor is in host memory and has this size. The runtime writes it after it has read the inputs.
+                self.on_host.push((index, unsafe { slice_mut(address, bytes) }));
+                Ok(None)
+            }
+            Err(error) => Err(runtime::Error::Output(format!("cannot allocate output '{}': {error}", port.name))),
+        }
+    }
+
+    fn host_bytes(&mut self, index: usize) -> runtime::Result<&mut [u8]> {
+        let found = self.on_host.iter_mut().find(|(output, _)| *output == index);
+        found
+            .map(|(_, bytes)| &mut **bytes)
+            .ok_or_else(|| runtime::Error::Output("an output is not in host memory".into()))
+    }
+}
+
+unsafe extern "C" fn create_state(
+    _: *mut OrtNodeComputeInfo,
+    _: *mut OrtNodeComputeContext,
+    state: *mut *mut c_void,
+) -> *mut OrtStatus {
+    // SAFETY: ORT passes room for the result.
+    unsafe { *state = null_mut() };
+    null_mut()
+}
+
+extern "C" fn release_state(_: *mut OrtNodeComputeInfo, _: *mut c_void) {}
+
+unsafe extern "C" fn compute(
+    this: *mut OrtNodeComputeInfo,
+    _: *mut c_void,
+    context: *mut OrtKernelContext,
+) -> *mut OrtStatus {
+    // SAFETY: ORT passes the object that we made for this node, and the run's context.
+    guard(|| unsafe { (*this.cast::<Compute>()).run(context) })
+}

@@ -1,0 +1,288 @@
+//! The allocators and the data transfer that ORT uses for tensors on our devices.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use hip_ep_device::{Address, Buffer, Device, Kind, Space};
+
+use crate::factory::{AMD, Devices};
+use crate::ort::sys::{self, OrtAllocator, OrtDataTransferImpl, OrtKeyValuePairs, OrtMemoryDevice, OrtMemoryInfo};
+use crate::ort::sys::{OrtStatus, OrtSyncStream, OrtValue};
+use crate::ort::tensor::Tensor;
+use crate::ort::{self, Result, ep_api, get, guard, guard_quietly, raw, slice, slice_mut};
+
+const NVIDIA: u32 = 0x10de;
+
+/// ORT's description of one memory of one device.
+pub struct MemoryInfo(*mut OrtMemoryInfo);
+
+// SAFETY: the description never changes, and ORT reads it from any thread.
+unsafe impl Send for MemoryInfo {}
+// SAFETY: as above.
+unsafe impl Sync for MemoryInfo {}
+
+impl MemoryInfo {
+    /// Every kind of device goes by AMD's vendor id, so that a host's code is the same for all.
+    pub fn new(device: &Device, space: Space) -> Result<MemoryInfo> {
+        let (name, memory): (&CStr, _) = match space {
+            // onnxruntime-genai asks for this name.
+            Space::Device => (c"Hip", sys::OrtDeviceMemoryType_DEFAULT),
+            Space::Pinned => (c"HipPinned", sys::OrtDeviceMemoryType_HOST_ACCESSIBLE),
+        };
+        let (gpu, id) = (sys::OrtMemoryInfoDeviceType_GPU, device.info().ordinal as i32);
+        // SAFETY: the name is static.
+        unsafe { get!(CreateMemoryInfo_V2(name.as_ptr(), gpu, AMD, id, memory, 0, sys::OrtDeviceAllocator)) }
+            .map(MemoryInfo)
+    }
+
+    /// # Safety
+    /// `info` is live.
+    unsafe fn copy(info: *const OrtMemoryInfo) -> Result<MemoryInfo> {
+        // SAFETY: by this function's contract; ORT copies the name.
+        unsafe {
+            let (name, id) = (get!(MemoryInfoGetName(info))?, get!(MemoryInfoGetId(info))?);
+            let (vendor, memory) = (raw!(MemoryInfoGetVendorId(info)), raw!(MemoryInfoGetDeviceMemType(info)));
+            let (gpu, allocator) = (sys::OrtMemoryInfoDeviceType_GPU, get!(MemoryInfoGetType(info))?);
+            get!(CreateMemoryInfo_V2(name, gpu, vendor, id, memory, 0, allocator)).map(MemoryInfo)
+        }
+    }
+
+    pub fn as_ptr(&self) -> *const OrtMemoryInfo {
+        self.0
+    }
+}
+
+impl Drop for MemoryInfo {
+    fn drop(&mut self) {
+        // SAFETY: we own it.
+        unsafe { raw!(ReleaseMemoryInfo(self.0)) }
+    }
+}
+
+/// Whose memory a tensor is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    Host,
+    /// Memory of the device with this ordinal, if we have one.
+    Ours(u32, Space),
+    Elsewhere,
+}
+
+impl Location {
+    /// # Safety
+    /// `memory` is null or live.
+    pub unsafe fn of(memory: *const OrtMemoryDevice, kind: Kind) -> Location {
+        if memory.is_null() {
+            return Location::Elsewhere;
+        }
+        // SAFETY: by this function's contract.
+        unsafe {
+            let device = raw!(ep_api(), MemoryDevice_GetDeviceType(memory));
+            if device == sys::OrtMemoryInfoDeviceType_CPU {
+                return Location::Host;
+            }
+            let vendor = raw!(ep_api(), MemoryDevice_GetVendorId(memory));
+            let pinned = raw!(ep_api(), MemoryDevice_GetMemoryType(memory)) == sys::OrtDeviceMemoryType_HOST_ACCESSIBLE;
+            // PyTorch's tensors on an NVIDIA GPU are in the context that we use.
+            let is_ours = vendor == AMD || (vendor == NVIDIA && kind == Kind::Cuda);
+            match (device == sys::OrtMemoryInfoDeviceType_GPU && is_ours, pinned) {
+                (true, _) => {
+                    let space = if pinned { Space::Pinned } else { Space::Device };
+                    Location::Ours(raw!(ep_api(), MemoryDevice_GetDeviceId(memory)), space)
+                }
+                (false, true) => Location::Host,
+                (false, false) => Location::Elsewhere,
+            }
+        }
+    }
+
+    fn is_host_readable(self) -> bool {
+        matches!(self, Location::Host | Location::Ours(_, Space::Pinned))
+    }
+}
+
+#[repr(C)]
+pub struct Allocator {
+    table: OrtAllocator,
+    device: Device,
+    space: Space,
+    info: MemoryInfo,
+    live: Mutex<HashMap<Address, Buffer>>,
+}
+
+impl Allocator {
+    /// An allocator for the memory that `info` describes. Its name does not matter: hosts use names of their own.
+    ///
+    /// # Safety
+    /// `info` is live.
+    pub unsafe fn create(devices: &Devices, info: *const OrtMemoryInfo) -> Result<*mut OrtAllocator> {
+        // SAFETY: by this function's contract.
+        let (id, memory, info) =
+            unsafe { (get!(MemoryInfoGetId(info))?, raw!(MemoryInfoGetDeviceMemType(info)), MemoryInfo::copy(info)?) };
+        let table = OrtAllocator {
+            version: sys::ORT_API_VERSION,
+            Alloc: Some(allocate),
+            Reserve: Some(allocate),
+            Free: Some(free),
+            Info: Some(describe),
+            GetStats: Some(statistics),
+            AllocOnStream: None,
+        };
+        let space = if memory == sys::OrtDeviceMemoryType_HOST_ACCESSIBLE { Space::Pinned } else { Space::Device };
+        let device = devices.by_ordinal(id as u32)?.clone();
+        Ok(Box::into_raw(Box::new(Allocator { table, device, space, info, live: Mutex::default() })).cast())
+    }
+
+    fn live(&self) -> MutexGuard<'_, HashMap<Address, Buffer>> {
+        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// ORT turns a null result into an error.
+unsafe extern "C" fn allocate(this: *mut OrtAllocator, bytes: usize) -> *mut c_void {
+    // SAFETY: ORT passes the allocator that we made.
+    let this = unsafe { &*this.cast::<Allocator>() };
+    let allocate = || {
+        let buffer = this.device.allocate(this.space, bytes)?;
+        let address = buffer.address();
+        this.live().insert(address, buffer);
+        Ok(address as *mut c_void)
+    };
+    guard_quietly(allocate).unwrap_or(null_mut())
+}
+
+unsafe extern "C" fn free(this: *mut OrtAllocator, memory: *mut c_void) {
+    // SAFETY: ORT passes the allocator that we made.
+    let this = unsafe { &*this.cast::<Allocator>() };
+    guard_quietly(|| match this.live().remove(&(memory as Address)) {
+        None if !memory.is_null() => Err("asked to free memory that is not ours".into()),
+        buffer => Ok(buffer),
+    });
+}
+
+unsafe extern "C" fn describe(this: *const OrtAllocator) -> *const OrtMemoryInfo {
+    // SAFETY: ORT passes the allocator that we made.
+    unsafe { &*this.cast::<Allocator>() }.info.as_ptr()
+}
+
+/// The figures are those of the device's pool, which all allocators and sessions share.
+unsafe extern "C" fn statistics(this: *const OrtAllocator, out: *mut *mut OrtKeyValuePairs) -> *mut OrtStatus {
+    // SAFETY: ORT passes the allocator that we made, and room for the result.
+    let (this, out) = unsafe { (&*this.cast::<Allocator>(), &mut *out) };
+    guard(|| {
+        let stats = this.device.memory_stats(this.space);
+        *out = ort::create_pairs(&[
+            ("InUse", stats.bytes_in_use.to_string()),
+            ("MaxInUse", stats.peak_bytes_in_use.to_string()),
+            ("TotalAllocated", (stats.bytes_in_use + stats.bytes_idle).to_string()),
+            ("NumArenaExtensions", stats.driver_allocations.to_string()),
+        ]);
+        Ok(())
+    })
+}
+
+#[repr(C)]
+pub struct DataTransfer {
+    table: OrtDataTransferImpl,
+    devices: Arc<Devices>,
+}
+
+impl DataTransfer {
+    pub fn create(devices: Arc<Devices>) -> *mut OrtDataTransferImpl {
+        let table = OrtDataTransferImpl {
+            ort_version_supported: sys::ORT_API_VERSION,
+            Release: Some(release_transfer),
+            CanCopy: Some(can_copy),
+            CopyTensors: Some(copy_tensors),
+        };
+        Box::into_raw(Box::new(DataTransfer { table, devices })).cast()
+    }
+}
+
+unsafe extern "C" fn release_transfer(this: *mut OrtDataTransferImpl) {
+    // SAFETY: ORT passes the object that we made, once.
+    unsafe { ort::release::<DataTransfer, _>(this) }
+}
+
+unsafe extern "C" fn can_copy(
+    this: *const OrtDataTransferImpl,
+    from: *const OrtMemoryDevice,
+    to: *const OrtMemoryDevice,
+) -> bool {
+    let answer = || {
+        // SAFETY: ORT passes the object that we made, and two live descriptions.
+        let ends = unsafe {
+            (*this.cast::<DataTransfer>()).devices.kind().map(|kind| [from, to].map(|end| Location::of(end, kind)))
+        };
+        Ok(ends.is_some_and(|ends| ends != [Location::Host; 2] && !ends.contains(&Location::Elsewhere)))
+    };
+    guard_quietly(answer).unwrap_or(false)
+}
+
+/// One tensor's copy.
+struct Move {
+    from: (*mut u8, Location),
+    to: (*mut u8, Location),
+    bytes: usize,
+}
+
+impl Move {
+    /// The device that makes the copy; `None` when the host can.
+    fn ordinal(&self) -> Option<u32> {
+        let on_device =
+            |location| if let Location::Ours(ordinal, Space::Device) = location { Some(ordinal) } else { None };
+        on_device(self.to.1).or(on_device(self.from.1))
+    }
+}
+
+/// The copies are complete on return: the provider is not stream-aware, and hosts do not synchronise.
+unsafe extern "C" fn copy_tensors(
+    this: *mut OrtDataTransferImpl,
+    sources: *mut *const OrtValue,
+    destinations: *mut *mut OrtValue,
+    _streams: *mut *mut OrtSyncStream,
+    count: usize,
+) -> *mut OrtStatus {
+    // SAFETY: ORT passes the object that we made, and `count` pairs of live tensors. A tensor is read or written as host
+    // memory only where its location says that it is.
+    guard(|| unsafe {
+        let devices = &(*this.cast::<DataTransfer>()).devices;
+        let kind = devices.kind().ok_or("there is no device to copy with")?;
+        let mut moves = Vec::with_capacity(count);
+        for (&from, &to) in slice(sources, count).iter().zip(slice(destinations, count)) {
+            let (from, to) = (Tensor::new(from)?, Tensor::new(to)?);
+            let (bytes, room) = (from.byte_size()?, to.byte_size()?);
+            let end = |tensor: Tensor<'_>| match (tensor.address()?, Location::of(tensor.device(), kind)) {
+                (_, Location::Elsewhere) => Err("cannot copy a tensor of another provider's device".into()),
+                (address, _) if address.is_null() && bytes > 0 => Err(NO_MEMORY.into()),
+                end => Result::Ok(end),
+            };
+            if bytes != room {
+                return Err(format!("cannot copy a tensor of {bytes} bytes to one of {room}").into());
+            }
+            moves.push(Move { from: end(from)?, to: end(to)?, bytes });
+        }
+        moves.retain(|copy| copy.bytes > 0);
+        for batch in moves.chunk_by(|a, b| a.ordinal() == b.ordinal()) {
+            let Some(ordinal) = batch[0].ordinal() else {
+                batch.iter().for_each(|copy| copy.to.0.copy_from(copy.from.0, copy.bytes));
+                continue;
+            };
+            devices.by_ordinal(ordinal)?.transfer(|transfer| {
+                batch.iter().try_for_each(|&Move { from, to, bytes }| {
+                    match (from.1.is_host_readable(), to.1.is_host_readable()) {
+                        (true, _) => transfer.upload(to.0 as Address, slice(from.0, bytes)),
+                        (_, true) => transfer.download(slice_mut(to.0, bytes), from.0 as Address),
+                        _ => transfer.copy(to.0 as Address, from.0 as Address, bytes),
+                    }
+                })
+            })?;
+        }
+        Ok(())
+    })
+}
+
+/// What it means when a tensor with elements has no address.
+pub const NO_MEMORY: &str = "out of device memory: a tensor could not be allocated";

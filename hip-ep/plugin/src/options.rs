@@ -1,0 +1,182 @@
+//! Everything that steers a session, read once: provider options, the config file, session entries and variables.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use hip_ep_device::compile::{self, is_on};
+
+use crate::config;
+
+type Entries = BTreeMap<String, String>;
+
+#[derive(Debug)]
+pub struct Options {
+    /// False when the config file asks only for the graph to be dumped.
+    pub compiles: bool,
+    /// A node that we cannot compute fails the session.
+    pub strict: bool,
+    pub graph_replay: bool,
+    pub kernels: compile::Options,
+    /// The passes to run in place of the built-in ones.
+    pub pipeline: Option<Vec<String>>,
+    #[expect(dead_code)]
+    pub context: ContextOptions,
+    pub dumps: DumpOptions,
+    pub logs: LogOptions,
+}
+
+/// What ORT's EPContext export should hold.
+#[derive(Debug)]
+#[expect(dead_code)]
+pub struct ContextOptions {
+    pub export: bool,
+    pub embed: bool,
+    pub file_path: Option<PathBuf>,
+    /// Leaves out the graph, so that the context serves only the GPU that it was made on.
+    pub native: bool,
+    /// Goes before the names of partitions.
+    pub prefix: String,
+}
+
+#[derive(Debug)]
+pub struct DumpOptions {
+    /// Where the compiler's input and the result of each pass go, as `mlir_bytecode_dump.mlir` and `morphizen.*.mlir`.
+    pub compiler_dir: Option<PathBuf>,
+    /// Where the whole graph goes, as ORT handed it to us.
+    pub received: Option<PathBuf>,
+    pub passes: Option<PathBuf>,
+    /// All passes go to one file.
+    pub single: bool,
+}
+
+#[derive(Debug)]
+pub struct LogOptions {
+    pub verbose: bool,
+    pub debug: bool,
+    pub timing: bool,
+    pub perf: bool,
+    pub trace: Option<PathBuf>,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn switch(name: &str) -> bool {
+    variable(name).is_some_and(|value| is_on(&value))
+}
+
+fn path_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+impl Options {
+    /// Reads the options of the provider called `name` from a session's `entries`, and from the environment.
+    pub fn read(name: &str, entries: &Entries, warn: &dyn Fn(String)) -> Result<Options, String> {
+        // ORT files provider options under the lower-case name.
+        let mut given = Entries::new();
+        for prefix in ["hipgpu", name, &name.to_lowercase()].map(|name| format!("ep.{name}.")) {
+            given.extend(
+                entries.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.into(), value.clone()))),
+            );
+        }
+        given.retain(|_, value| !value.is_empty());
+        let target = read_config(given.get("config_file"), given.get("target"), warn)?;
+        let option = |key: &str| given.get(key).or(target.provider_options.get(key)).map(String::as_str);
+        let entry = |key: &str| entries.get(key).map(String::as_str).filter(|value| !value.is_empty());
+
+        let mut kernels = compile::Options::from_env().map_err(|error| error.to_string())?;
+        if let Some(text) = option("optimization_level") {
+            let level = text.trim().parse().ok().filter(|level| *level <= 3);
+            kernels.optimization_level =
+                level.ok_or_else(|| format!("optimization_level must be 0 to 3, not '{text}'"))?;
+        }
+        let format = option("artifact_format").map(str::to_owned).or_else(|| variable("HIPDNN_EP_ARTIFACT_FORMAT"));
+        let context = ContextOptions {
+            export: entry("ep.context_enable") == Some("1"),
+            embed: entry("ep.context_embed_mode") != Some("0"),
+            file_path: entry("ep.context_file_path").map(PathBuf::from),
+            native: format.as_deref() == Some("NATIVE"),
+            prefix: option("cache_key")
+                .or(option("cacheKey"))
+                .or(entry("ep.context_node_name_prefix"))
+                .unwrap_or_default()
+                .into(),
+        };
+        if context.export && option("encryption_key").is_some() {
+            return Err("encryption_key is not supported: the EPContext would be written in the clear".into());
+        }
+
+        let default_dump_dir = || std::env::temp_dir().join("morphizen_dumps").join(plain_name(&context.prefix));
+        let dump_dir = option("dump_dir").map_or_else(default_dump_dir, PathBuf::from);
+        let received = option("pass.init.enable_dump").is_some_and(is_on).then(|| {
+            let file = Path::new(option("pass.init.filename").unwrap_or("init-graph-for-mlir.onnx"));
+            // The dump is MLIR text, whatever the name says.
+            dump_dir
+                .join(option("pass.init.directory").unwrap_or("morphizen_mlir_init"))
+                .join(file.with_extension("mlir"))
+        });
+        let dumps = DumpOptions {
+            compiler_dir: option("dump_compiler_mlir").is_some_and(is_on).then_some(dump_dir),
+            received,
+            passes: path_variable("HIPDNN_EP_IR_DUMP_PATH"),
+            single: switch("HIPDNN_EP_IR_DUMP_SINGLE"),
+        };
+        let trace = path_variable("HIPDNN_EP_TRACE_FILE");
+        let logs = LogOptions {
+            verbose: switch("HIP_EP_VERBOSE"),
+            debug: switch("HIPDNN_EP_DEBUG"),
+            timing: switch("HIPDNN_EP_TIMING"),
+            perf: switch("HIPDNN_EP_PERF") || trace.is_some(),
+            trace,
+        };
+        Ok(Options {
+            compiles: target.compiles,
+            strict: switch("HIPDNN_EP_STRICT") || entry("session.disable_cpu_ep_fallback") == Some("1"),
+            graph_replay: option("graph_replay").is_none_or(is_on),
+            kernels,
+            pipeline: variable("HIPDNN_EP_PIPELINE").as_deref().map(read_pipeline).transpose()?,
+            context,
+            dumps,
+            logs,
+        })
+    }
+}
+
+fn read_config(
+    path: Option<&String>,
+    target: Option<&String>,
+    warn: &dyn Fn(String),
+) -> Result<config::Target, String> {
+    let target = target.map(String::as_str);
+    match path.map(|path| (path, std::fs::read_to_string(path))) {
+        Some((path, Ok(text))) => {
+            return config::parse(&text, target).map_err(|error| format!("config file {path}: {error}"));
+        }
+        Some((path, Err(error))) if error.kind() != ErrorKind::NotFound => {
+            return Err(format!("config file {path}: {error}"));
+        }
+        Some((path, Err(_))) => warn(format!("config file {path} does not exist; using the built-in configuration")),
+        None => {}
+    }
+    config::parse(config::BUILT_IN, target).map_err(|error| format!("option target: {error}"))
+}
+
+/// Reads a list such as `canonicalize,cse`, which may be wrapped in MLIR's `builtin.module(...)`.
+fn read_pipeline(text: &str) -> Result<Vec<String>, String> {
+    let words = text.split(|c: char| matches!(c, ',' | '(' | ')') || c.is_whitespace());
+    let names = words.filter(|word| !["", "builtin.module", "func.func"].contains(word));
+    let known = |name: &str| match hip_ep_compiler::passes::PIPELINE.contains(&name)
+        || hip_ep_compiler::passes::find(name).is_some()
+    {
+        true => Ok(name.to_owned()),
+        false => Err(format!("HIPDNN_EP_PIPELINE: unknown pass '{name}'")),
+    };
+    names.map(known).collect()
+}
+
+/// `name` with everything that could steer a path replaced.
+pub fn plain_name(name: &str) -> String {
+    name.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
+}

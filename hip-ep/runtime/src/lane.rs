@@ -1,0 +1,230 @@
+//! What one run at a time owns on the device, and how it launches a segment.
+
+use std::time::{Duration, Instant};
+
+use hip_ep_device::{Address, Buffer as Memory, Geometry, Graph, Space, Stream};
+use hip_ep_program::Buffer;
+
+use crate::queue::Queue;
+use crate::segment::{Entry, Pointer, Schedule};
+use crate::{Executable, Mode, Report, Result, Timing};
+
+const STAGING_BYTES: usize = 1 << 20;
+/// The most plans, and so graphs, that a lane keeps for one segment.
+const MAX_PLANS: usize = 32;
+
+pub struct Lane {
+    segments: Vec<SegmentState>,
+    pub queue: Queue,
+    /// Grows to the largest need so far. It also lends empty tensors an address.
+    arena: Memory,
+    /// The input symbols of the last run that passed the program's opening checks, and all symbols after them.
+    pub checked: Option<(Vec<i64>, Vec<i64>)>,
+}
+
+#[derive(Default)]
+struct SegmentState {
+    /// Most recently used first.
+    plans: Vec<Plan>,
+    /// The symbols and aliases that the first plan and the block's sizes are for.
+    evaluated_for: Option<Vec<i64>>,
+    block: Vec<[u8; 8]>,
+    /// What the device's copy of the block holds.
+    uploaded: Vec<[u8; 8]>,
+    device_block: Option<Memory>,
+}
+
+/// A segment's launches for one key, with every argument final.
+struct Plan {
+    key: Vec<i64>,
+    launches: Vec<Ready>,
+    graph: Option<Graph>,
+    uses: u64,
+}
+
+struct Ready {
+    entry: usize,
+    kernel: usize,
+    geometry: Geometry,
+    arguments: Vec<u64>,
+}
+
+impl Ready {
+    fn launch(&self, executable: &Executable, stream: &mut Stream) -> hip_ep_device::Result<()> {
+        stream.launch(&executable.kernels[self.kernel].function, self.geometry, &self.arguments)
+    }
+}
+
+/// A segment to launch, and the state of the run that wants it.
+pub struct Request<'a> {
+    pub executable: &'a Executable,
+    pub segment: usize,
+    pub symbols: &'a [i64],
+    pub address_of: &'a dyn Fn(Buffer) -> Address,
+    pub mode: Mode,
+}
+
+impl Lane {
+    pub fn new(executable: &Executable) -> Result<Lane> {
+        Ok(Lane {
+            segments: executable.schedules.iter().map(|_| SegmentState::default()).collect(),
+            queue: Queue::new(executable.device(), STAGING_BYTES)?,
+            arena: executable.device().allocate(Space::Device, 0)?,
+            checked: None,
+        })
+    }
+
+    /// An aligned address for a tensor with no elements, which nothing reads.
+    pub fn placeholder(&self) -> Address {
+        self.queue.fault_flag() + 128
+    }
+
+    pub fn launch(&mut self, request: &Request<'_>, report: &mut Report) -> Result<()> {
+        let (executable, schedule) = (request.executable, &request.executable.schedules[request.segment]);
+        if schedule.entries.is_empty() {
+            return Ok(());
+        }
+        self.select_plan(request, schedule)?;
+
+        let state = &mut self.segments[request.segment];
+        for &(word, buffer) in &schedule.addresses {
+            state.block[word] = (request.address_of)(buffer).to_le_bytes();
+        }
+        if let Some(device_block) = state.device_block.as_ref().filter(|_| state.block != state.uploaded) {
+            self.queue.upload(device_block.address(), state.block.as_flattened())?;
+            state.uploaded.clone_from(&state.block);
+        }
+
+        let (plan, stream) = (&mut state.plans[0], &mut self.queue.stream);
+        if request.mode == Mode::Profile {
+            return profile(request, schedule, plan, stream, report);
+        }
+        let launch_all =
+            |stream: &mut Stream| plan.launches.iter().try_for_each(|ready| ready.launch(executable, stream));
+        plan.uses += 1;
+        // Recording costs more than launching, so a plan has to recur first. It can fail through no fault of ours, as
+        // when another thread of the host waits for the whole device: then we launch directly, which repeats any error
+        // that was real, and try again ever more rarely.
+        let recurs = plan.uses > 1 && plan.uses.is_power_of_two();
+        if request.mode == Mode::Replay && plan.graph.is_none() && plan.launches.len() > 1 && recurs {
+            plan.graph = stream.capture(launch_all).ok();
+            report.graphs_recorded += usize::from(plan.graph.is_some());
+        }
+        match plan.graph.as_ref().filter(|_| request.mode == Mode::Replay) {
+            Some(graph) => {
+                report.graphs_replayed += 1;
+                Ok(stream.replay(graph)?)
+            }
+            None => {
+                report.launched += plan.launches.len();
+                Ok(launch_all(stream)?)
+            }
+        }
+    }
+
+    /// Brings the plan for the current symbols to the front, and the block's sizes up to date.
+    fn select_plan(&mut self, request: &Request<'_>, schedule: &Schedule) -> Result<()> {
+        let state = &mut self.segments[request.segment];
+        let aliased =
+            || schedule.pairs.iter().map(|&[a, b]| i64::from((request.address_of)(a) == (request.address_of)(b)));
+        let current =
+            || schedule.symbols.iter().map(|&id| request.symbols.get(id).copied().unwrap_or(0)).chain(aliased());
+        if state.evaluated_for.as_ref().is_some_and(|values| current().eq(values.iter().copied())) {
+            return Ok(());
+        }
+        state.evaluated_for = None;
+        state.block.resize(schedule.block_words, [0; 8]);
+        let mut key = schedule.evaluate(request.symbols, &mut state.block);
+        key.extend(aliased());
+        match state.plans.iter().position(|plan| plan.key == key) {
+            Some(position) => state.plans[..=position].rotate_right(1),
+            None => self.add_plan(request, schedule, key)?,
+        }
+        self.segments[request.segment].evaluated_for = Some(current().collect());
+        Ok(())
+    }
+
+    fn add_plan(&mut self, request: &Request<'_>, schedule: &Schedule, key: Vec<i64>) -> Result<()> {
+        let (executable, device) = (request.executable, request.executable.device());
+        let sizes: Vec<u64> = schedule.temporaries.iter().map(|size| size.get(&key).max(0) as u64).collect();
+        let arena = schedule.lifetimes.place(&sizes);
+        if arena.bytes > self.arena.capacity() as u64 {
+            // Every plan points into the old arena, which goes first so that the two are never held together.
+            self.queue.finish()?;
+            for state in &mut self.segments {
+                state.plans.clear();
+                state.evaluated_for = None;
+            }
+            self.arena = device.allocate(Space::Device, 0)?;
+            self.arena = device.allocate(Space::Device, arena.bytes as usize)?;
+        }
+        let state = &mut self.segments[request.segment];
+        if state.plans.len() == MAX_PLANS {
+            // In a loop, the graph that goes may still be running.
+            self.queue.finish()?;
+            state.plans.pop();
+        }
+        let block = match &state.device_block {
+            Some(block) => block.address(),
+            None => state.device_block.insert(device.allocate(Space::Device, schedule.block_words * 8)?).address(),
+        };
+
+        let address = |pointer: &Pointer| match *pointer {
+            Pointer::Constant(index) => executable.constant(index),
+            Pointer::Temporary(index) => self.arena.address() + arena.offsets[index],
+            Pointer::Parameter(word) => block + word as u64 * 8,
+            Pointer::Fault => self.queue.fault_flag(),
+        };
+        let mut launches = Vec::new();
+        let aliased = &key[key.len() - schedule.pairs.len()..];
+        for (entry, Entry { choices, unless_same, .. }) in schedule.entries.iter().enumerate() {
+            if unless_same.is_some_and(|pair| aliased[pair] != 0) {
+                continue;
+            }
+            let chosen = choices.iter().find(|choice| choice.condition.get(&key) != 0);
+            if let Some(choice) = chosen.filter(|choice| choice.workgroups.get(&key) > 0) {
+                let geometry = executable.kernels[choice.kernel].geometry(choice.workgroups.get(&key))?;
+                let arguments = choice.arguments.iter().map(address).collect();
+                launches.push(Ready { entry, kernel: choice.kernel, geometry, arguments });
+            }
+        }
+        state.plans.insert(0, Plan { key, launches, graph: None, uses: 0 });
+        Ok(())
+    }
+}
+
+/// Launches a plan with an event around each kernel, and waits for it.
+fn profile(
+    request: &Request<'_>,
+    schedule: &Schedule,
+    plan: &Plan,
+    stream: &mut Stream,
+    report: &mut Report,
+) -> Result<()> {
+    let executable = request.executable;
+    let events =
+        (0..=plan.launches.len()).map(|_| executable.device().event()).collect::<hip_ep_device::Result<Vec<_>>>()?;
+    let mut host_times = Vec::new();
+    stream.record(&events[0])?;
+    for (ready, after) in plan.launches.iter().zip(&events[1..]) {
+        let start = Instant::now();
+        ready.launch(executable, stream)?;
+        host_times.push(start.elapsed());
+        stream.record(after)?;
+    }
+    events[plan.launches.len()].wait()?;
+    for ((ready, around), host) in plan.launches.iter().zip(events.windows(2)).zip(host_times) {
+        let entry = &schedule.entries[ready.entry];
+        let seconds = around[1].milliseconds_since(&around[0])? / 1000.0;
+        report.timings.push(Timing {
+            kernel: executable.kernels[ready.kernel].name.clone(),
+            nodes: entry.nodes.clone(),
+            flops: entry.flops.eval(request.symbols).max(0) as u64,
+            bytes: entry.bytes.eval(request.symbols).max(0) as u64,
+            device: Duration::try_from_secs_f32(seconds).unwrap_or_default(),
+            host,
+        });
+    }
+    report.launched += plan.launches.len();
+    Ok(())
+}

@@ -1,0 +1,251 @@
+//! Runs a [`Program`] on a device. The runtime knows no ONNX operator.
+//!
+//! A run borrows a *lane*: a stream, an arena, and for each segment a parameter block and its recorded graphs.
+//! Concurrent runs take different lanes and share only kernels and constants. A run that repeats an earlier one's
+//! shapes and addresses makes two driver calls: it launches a graph and waits for it.
+
+#![forbid(unsafe_code)]
+
+mod lane;
+mod queue;
+mod run;
+mod segment;
+mod weights;
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use hip_ep_device::compile::{self, Compiled, Source};
+use hip_ep_device::{Address, Buffer, Device, Function, Geometry};
+use hip_ep_ir::DType;
+use hip_ep_program::{KernelSource, Port, Program, Target};
+
+use lane::Lane;
+use run::{Action, Run};
+use segment::Schedule;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Device(#[from] hip_ep_device::Error),
+    /// The inputs do not suit the model.
+    #[error("{0}")]
+    Input(String),
+    /// The caller could not provide an output.
+    #[error("{0}")]
+    Output(String),
+    #[error("cannot read weights: {0}")]
+    Weights(#[from] std::io::Error),
+    #[error("the program is malformed: {0}")]
+    Malformed(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Where an input's elements are.
+#[derive(Clone, Copy, Debug)]
+pub enum Place<'a> {
+    Device(Address),
+    Host(&'a [u8]),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    pub dtype: DType,
+    pub shape: &'a [i64],
+    pub place: Place<'a>,
+}
+
+/// Provides memory for a run's outputs, as their shapes become known.
+pub trait Outputs {
+    /// Allocates an output, and gives its address unless it is in host memory.
+    fn allocate(&mut self, index: usize, port: &Port, shape: &[i64]) -> Result<Option<Address>>;
+    /// The bytes of an output that has no address.
+    fn host_bytes(&mut self, index: usize) -> Result<&mut [u8]>;
+}
+
+/// Outputs in host memory: the shape and bytes of each.
+#[derive(Debug, Default)]
+pub struct HostOutputs(pub Vec<(Vec<i64>, Vec<u8>)>);
+
+impl Outputs for HostOutputs {
+    fn allocate(&mut self, index: usize, port: &Port, shape: &[i64]) -> Result<Option<Address>> {
+        let (size, mut bytes) = (byte_size(port.ty.dtype, shape), Vec::new());
+        bytes.try_reserve_exact(size).map_err(|_| Error::Output(format!("no memory for output '{}'", port.name)))?;
+        bytes.resize(size, 0);
+        self.0.resize(self.0.len().max(index + 1), Default::default());
+        self.0[index] = (shape.to_vec(), bytes);
+        Ok(None)
+    }
+
+    fn host_bytes(&mut self, index: usize) -> Result<&mut [u8]> {
+        Ok(&mut self.0[index].1)
+    }
+}
+
+/// The size of a tensor, saturating.
+pub fn byte_size(dtype: DType, shape: &[i64]) -> usize {
+    dtype.bytes(shape.iter().fold(1, |count: u64, &size| count.saturating_mul(size as u64))) as usize
+}
+
+/// How a run launches its kernels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// Launches that recur are recorded as a device graph and replayed.
+    #[default]
+    Replay,
+    Direct,
+    /// One by one, each of them timed.
+    Profile,
+}
+
+/// What a run did.
+#[derive(Debug, Default)]
+pub struct Report {
+    /// Kernels launched one by one.
+    pub launched: usize,
+    pub graphs_recorded: usize,
+    pub graphs_replayed: usize,
+    /// Sizes read back from the device, each of which costs a wait.
+    pub reads: usize,
+    /// Filled in [`Mode::Profile`].
+    pub timings: Vec<Timing>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Timing {
+    pub kernel: String,
+    pub nodes: Vec<String>,
+    pub flops: u64,
+    pub bytes: u64,
+    pub device: Duration,
+    /// The time that queueing the launch took.
+    pub host: Duration,
+}
+
+/// The architecture that a device's programs are generated for.
+pub fn target_of(device: &Device) -> Result<Target> {
+    let unsupported = |error| hip_ep_device::Error::Unavailable(format!("cannot use {}: {error}", device.info().name));
+    Ok(Target::parse(&device.info().arch).map_err(unsupported)?)
+}
+
+/// Compiles a program's kernels, or finds them in the cache. No GPU is needed.
+pub fn compile_kernels(program: &Program, options: &compile::Options) -> Result<Compiled> {
+    let texts: Vec<String> =
+        program.kernels.iter().map(|kernel| [&*program.prelude, &kernel.source].concat()).collect();
+    let sources: Vec<_> = program.kernels.iter().zip(&texts).map(|(k, text)| Source { name: &k.name, text }).collect();
+    // Hopper's warpgroup matrix instructions exist only in its `a` flavour.
+    let arch = if program.target.name() == "sm_90" { "sm_90a" } else { program.target.name() };
+    Ok(compile::compile(arch, &sources, options)?)
+}
+
+/// More idle lanes than this give their memory back.
+const MAX_IDLE_LANES: usize = 16;
+
+/// A program on a device, ready to run from any number of threads.
+pub struct Executable {
+    // Recorded graphs name kernels and constants, so they go first.
+    idle: Mutex<Vec<Lane>>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    symbol_count: usize,
+    held_count: usize,
+    actions: Vec<Action>,
+    schedules: Vec<Schedule>,
+    kernels: Vec<Kernel>,
+    /// Absent for those that only loading needed.
+    constants: Vec<Option<Buffer>>,
+    device: TrimOnDrop,
+}
+
+/// Hands the memory of a closed model to the system, rather than leaving it in the pool.
+struct TrimOnDrop(Device);
+
+impl Drop for TrimOnDrop {
+    fn drop(&mut self) {
+        self.0.trim();
+    }
+}
+
+struct Kernel {
+    name: String,
+    function: Function,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+impl Kernel {
+    fn load(device: &Device, source: &KernelSource, code: &Arc<[u8]>) -> Result<Kernel> {
+        let KernelSource { name, threads, shared_bytes, .. } = source;
+        let function = device.load(code.clone(), name, *shared_bytes)?;
+        Ok(Kernel { name: name.clone(), function, threads: *threads, shared_bytes: *shared_bytes })
+    }
+
+    fn geometry(&self, workgroups: i64) -> Result<Geometry> {
+        let too_many =
+            || Error::Input(format!("the inputs are too large: {} needs {workgroups} workgroups", self.name));
+        let count = i32::try_from(workgroups).map_err(|_| too_many())?;
+        Ok(Geometry { grid: [count as u32, 1, 1], block: [self.threads, 1, 1], shared_bytes: self.shared_bytes })
+    }
+}
+
+impl Executable {
+    /// Loads one code object for each of the program's kernels, and its weights. Nothing refers to the weights'
+    /// host memory afterwards.
+    pub fn load(device: &Device, program: Program, code: &[Arc<[u8]>]) -> Result<Executable> {
+        program.validate().map_err(Error::Malformed)?;
+        if code.len() != program.kernels.len() {
+            return Err(Error::Malformed("a kernel has no code".into()));
+        }
+        let owner = TrimOnDrop(device.clone());
+        let kernels = program.kernels.iter().zip(code).map(|(source, code)| Kernel::load(device, source, code));
+        let kernels = kernels.collect::<Result<Vec<_>>>()?;
+        let constants = weights::load(device, &program, &kernels)?;
+        device.trim();
+        let mut schedules = Vec::new();
+        Ok(Executable {
+            idle: Mutex::default(),
+            inputs: program.inputs,
+            outputs: program.outputs,
+            symbol_count: program.symbol_count as usize,
+            held_count: program.held_count,
+            actions: Action::from_steps(program.steps, &mut schedules),
+            schedules,
+            kernels,
+            constants,
+            device: owner,
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device.0
+    }
+
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// Runs the program to its end. When this returns, even with an error, the device no longer uses any argument.
+    pub fn run(&self, inputs: &[Input<'_>], outputs: &mut dyn Outputs, mode: Mode) -> Result<Report> {
+        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let lane = idle().pop();
+        let mut lane = lane.map_or_else(|| Lane::new(self), Ok)?;
+        let result = Run::new(self, &mut lane, inputs, outputs, mode).complete();
+        // After a driver's error, what the lane believes of the device may be wrong.
+        if !matches!(result, Err(Error::Device(_))) {
+            let mut idle = idle();
+            if idle.len() < MAX_IDLE_LANES {
+                idle.push(lane);
+            }
+        }
+        result
+    }
+
+    fn constant(&self, index: usize) -> Address {
+        self.constants[index].as_ref().map_or(0, Buffer::address)
+    }
+}

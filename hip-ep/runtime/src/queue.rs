@@ -1,0 +1,112 @@
+//! A stream, with pinned memory to stage copies through and the flag on which kernels report faults.
+
+use hip_ep_device::{Address, Buffer, Device, Pinned, Space, Stream};
+use hip_ep_program::Fault;
+
+use crate::{Error, Result};
+
+/// The fault flag lies in pinned memory, ahead of the staging area, so that reading it costs no copy.
+const STAGING_START: usize = 256;
+/// How much retired memory may wait for the stream before we do.
+const MAX_RETIRED_BYTES: usize = 256 << 20;
+const MAX_RETIRED_BUFFERS: usize = 256;
+
+pub struct Queue {
+    pub stream: Stream,
+    device: Device,
+    pinned: Pinned,
+    /// Queued copies may still read the staging area below this.
+    cursor: usize,
+    /// Buffers that queued work may still use. Later work on this stream can have them, but no other stream.
+    retired: Vec<Buffer>,
+}
+
+impl Queue {
+    pub fn new(device: &Device, staging_bytes: usize) -> Result<Queue> {
+        let mut pinned = device.pinned(staging_bytes)?;
+        pinned.write(0, &[0; 4]);
+        Ok(Queue {
+            stream: device.stream()?,
+            device: device.clone(),
+            pinned,
+            cursor: STAGING_START,
+            retired: Vec::new(),
+        })
+    }
+
+    pub fn fault_flag(&self) -> Address {
+        self.pinned.address()
+    }
+
+    /// Waits for all queued work, and fails if a kernel reported a fault.
+    pub fn finish(&mut self) -> Result<()> {
+        self.stream.synchronize()?;
+        self.cursor = STAGING_START;
+        self.retired.clear();
+        let mut flag = [0; 4];
+        self.pinned.read(0, &mut flag);
+        if flag == [0; 4] {
+            return Ok(());
+        }
+        self.pinned.write(0, &[0; 4]);
+        Err(Error::Input(Fault::describe(u32::from_le_bytes(flag)).to_owned()))
+    }
+
+    /// The most that one step of a copy can move.
+    pub fn chunk_bytes(&self) -> usize {
+        self.pinned.capacity() - STAGING_START
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<usize> {
+        if self.cursor + bytes > self.pinned.capacity() {
+            self.finish()?;
+        }
+        let offset = self.cursor;
+        self.cursor = (offset + bytes).next_multiple_of(64);
+        Ok(offset)
+    }
+
+    /// Queues a copy to the device. `bytes` are not needed after this returns.
+    pub fn upload(&mut self, mut to: Address, bytes: &[u8]) -> Result<()> {
+        for chunk in bytes.chunks(self.chunk_bytes()) {
+            let offset = self.reserve(chunk.len())?;
+            self.pinned.write(offset, chunk);
+            self.stream.copy(to, self.pinned.address() + offset as u64, chunk.len())?;
+            to += chunk.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Copies from the device once queued work has finished.
+    pub fn download(&mut self, bytes: &mut [u8], mut from: Address) -> Result<()> {
+        for chunk in bytes.chunks_mut(self.chunk_bytes()) {
+            let offset = self.reserve(chunk.len())?;
+            self.stream.copy(self.pinned.address() + offset as u64, from, chunk.len())?;
+            self.finish()?;
+            self.pinned.read(offset, chunk);
+            from += chunk.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Device memory for work on this stream. It must come back through [`Queue::retire`].
+    pub fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        let fits = |buffer: &Buffer| (bytes..=bytes.saturating_mul(2).max(256)).contains(&buffer.capacity());
+        if let Some(position) = self.retired.iter().position(fits) {
+            return Ok(self.retired.swap_remove(position));
+        }
+        self.limit_retired()?;
+        Ok(self.device.allocate(Space::Device, bytes)?)
+    }
+
+    /// Frees a buffer once the work queued so far has finished.
+    pub fn retire(&mut self, buffer: Buffer) {
+        self.retired.push(buffer);
+    }
+
+    /// Waits for the stream if much memory is waiting for it.
+    pub fn limit_retired(&mut self) -> Result<()> {
+        let bytes: usize = self.retired.iter().map(Buffer::capacity).sum();
+        if bytes > MAX_RETIRED_BYTES || self.retired.len() > MAX_RETIRED_BUFFERS { self.finish() } else { Ok(()) }
+    }
+}

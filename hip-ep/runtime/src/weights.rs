@@ -1,0 +1,141 @@
+//! Streams a program's constants to the device, and runs the launches that repack them.
+//!
+//! A constant goes up just before its first use and, unless a run needs it, is freed after its last.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use hip_ep_device::{Address, Buffer as Memory, Device};
+use hip_ep_ir::Data;
+use hip_ep_program::{Argument, Buffer, Constant, Launch, Program, Step};
+
+use crate::queue::Queue;
+use crate::{Error, Kernel, Result, byte_size};
+
+const MAX_STAGING_BYTES: usize = 16 << 20;
+/// The last use of a constant that runs need.
+const KEPT: usize = usize::MAX;
+
+/// The memory of each constant that runs need.
+pub fn load(device: &Device, program: &Program, kernels: &[Kernel]) -> Result<Vec<Option<Memory>>> {
+    let total = program.constants.iter().map(size_of).fold(4096, usize::saturating_add);
+    let queue = Queue::new(device, total.min(MAX_STAGING_BYTES))?;
+    let memory = program.constants.iter().map(|_| None).collect();
+    let mut loader = Loader { device, program, kernels, queue, memory };
+    let loaded = loader.load_all();
+    let finished = loader.queue.finish();
+    loaded.and(finished).map(|()| loader.memory)
+}
+
+fn size_of(constant: &Constant) -> usize {
+    byte_size(constant.ty.dtype, &constant.ty.fixed_shape().unwrap_or_default())
+}
+
+fn constants_in(buffers: impl IntoIterator<Item = Buffer>) -> impl Iterator<Item = usize> {
+    buffers.into_iter().filter_map(|buffer| if let Buffer::Constant(index) = buffer { Some(index) } else { None })
+}
+
+/// For each constant, the last load-time launch that names it, or [`KEPT`].
+fn last_uses(program: &Program) -> Vec<Option<usize>> {
+    let mut last = vec![None; program.constants.len()];
+    for (position, launch) in program.prepare.iter().enumerate() {
+        constants_in(launch.buffers()).for_each(|index| last[index] = Some(position));
+    }
+    let buffers = |step: &Step| match step {
+        Step::Run(segment) => segment.launches.iter().flat_map(Launch::buffers).collect(),
+        Step::Read { buffer, .. } => vec![*buffer],
+        Step::Move(moves) => moves.iter().map(|&(_, source)| source).collect(),
+        _ => Vec::new(),
+    };
+    constants_in(program.all_steps().into_iter().flat_map(buffers)).for_each(|index| last[index] = Some(KEPT));
+    last
+}
+
+struct Loader<'a> {
+    device: &'a Device,
+    program: &'a Program,
+    kernels: &'a [Kernel],
+    queue: Queue,
+    memory: Vec<Option<Memory>>,
+}
+
+impl Loader<'_> {
+    fn load_all(&mut self) -> Result<()> {
+        let last_uses = last_uses(self.program);
+        for (position, launch) in self.program.prepare.iter().enumerate() {
+            self.launch(launch)?;
+            for index in constants_in(launch.buffers()).filter(|&index| last_uses[index] == Some(position)) {
+                self.memory[index].take().into_iter().for_each(|memory| self.queue.retire(memory));
+            }
+            self.queue.limit_retired()?;
+        }
+        let mut kept = (0..last_uses.len()).filter(|&index| last_uses[index] == Some(KEPT));
+        kept.try_for_each(|index| self.address(index).map(drop))
+    }
+
+    fn launch(&mut self, launch: &Launch) -> Result<()> {
+        let Some(variant) = launch.variants.iter().find(|variant| variant.condition.eval(&[]) != 0) else {
+            return Ok(());
+        };
+        let (kernel, workgroups) = (&self.kernels[variant.kernel], variant.workgroups.eval(&[]));
+        let mut arguments = Vec::new();
+        for argument in &variant.arguments {
+            arguments.push(match argument {
+                Argument::Buffer(Buffer::Constant(index)) => self.address(*index)?,
+                Argument::Buffer(_) => unreachable!("validated programs name only constants here"),
+                Argument::Fault => self.queue.fault_flag(),
+                Argument::Sizes(_) => 0,
+            });
+        }
+        // Sizes go up last: uploading weights may wait for the stream, which frees what has been retired.
+        let mut blocks = Vec::new();
+        for (argument, word) in variant.arguments.iter().zip(&mut arguments) {
+            if let Argument::Sizes(sizes) = argument {
+                let bytes: Vec<u8> = sizes.iter().flat_map(|size| size.eval(&[]).to_le_bytes()).collect();
+                let block = self.queue.allocate(bytes.len())?;
+                *word = block.address();
+                blocks.push(block);
+                self.queue.upload(*word, &bytes)?;
+            }
+        }
+        if workgroups > 0 {
+            self.queue.stream.launch(&kernel.function, kernel.geometry(workgroups)?, &arguments)?;
+        }
+        blocks.into_iter().for_each(|block| self.queue.retire(block));
+        Ok(())
+    }
+
+    /// The address of a constant, which is allocated and filled the first time.
+    fn address(&mut self, index: usize) -> Result<Address> {
+        if let Some(memory) = &self.memory[index] {
+            return Ok(memory.address());
+        }
+        let constant = &self.program.constants[index];
+        let size = size_of(constant);
+        let address = self.memory[index].insert(self.device.allocate_exact(size)?).address();
+        match &constant.data {
+            None => {}
+            Some(Data::Bytes(bytes)) if bytes.len() == size => self.queue.upload(address, bytes)?,
+            Some(Data::File { path, offset, length }) if *length == size as u64 => {
+                self.upload_file(address, path, *offset, size)?;
+            }
+            Some(_) => return Err(Error::Malformed(format!("constant '{}' has the wrong size", constant.name))),
+        }
+        Ok(address)
+    }
+
+    fn upload_file(&mut self, to: Address, path: &Path, offset: u64, size: usize) -> Result<()> {
+        let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+        let mut file = File::open(path).map_err(named)?;
+        file.seek(SeekFrom::Start(offset)).map_err(named)?;
+        // Small enough to stay in the processor's cache between the read and the copy.
+        let mut chunk = vec![0; size.min(1 << 20)];
+        for done in (0..size).step_by(1 << 20) {
+            let chunk = &mut chunk[..(size - done).min(1 << 20)];
+            file.read_exact(chunk).map_err(named)?;
+            self.queue.upload(to + done as u64, chunk)?;
+        }
+        Ok(())
+    }
+}
