@@ -4,16 +4,16 @@ use super::decode::Builder;
 use super::float::single;
 use super::lanes::{BITS, Kind, Lanes, Ty, active, vectorised};
 use super::syntax::{Line, PRIVATE_BASE, SHARED_BASE, Value};
-use super::transfer::{Access, Places, transfer};
+use super::transfer::{Access, Places, consecutive, transfer};
 use super::vector::Tweak;
 use super::{Class, Decoded, Flow, Group, Inst, LaneFn, Src, Wave, cross, lds, unknown};
 
 /// # Safety
 /// As for [`transfer`].
 #[inline(always)]
-unsafe fn finish(w: &mut Wave, g: &mut Group, i: &Inst, places: &mut Places) -> Flow {
+unsafe fn finish<const AVX2: bool>(w: &mut Wave, g: &mut Group, i: &Inst, places: &mut Places) -> Flow {
     // SAFETY: the caller's promise.
-    if unsafe { transfer(w, i, places) } { Flow::Next } else { g.fail("misaligned atomic".into()) }
+    if unsafe { transfer::<AVX2>(w, i, places) } { Flow::Next } else { g.fail("misaligned atomic".into()) }
 }
 
 #[inline(always)]
@@ -30,7 +30,7 @@ fn addresses(w: &Wave, i: &Inst) -> [u64; 32] {
 
 /// The usual case, that all active lanes are inside one allocation.
 #[inline(always)]
-fn global(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
+fn global<const AVX2: bool>(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
     let (access, exec) = (Access(i.flags), w.exec());
     if exec == 0 {
         return Flow::Next;
@@ -38,10 +38,11 @@ fn global(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
     let addresses = addresses(w, i);
     let Some(region) = g.memory.region(addresses[exec.trailing_zeros() as usize]) else { return scattered(w, g, i) };
     let starts = (region.len + 1).saturating_sub(access.size().into());
-    let (mut places, mut outside) = ([0; 32], 0);
+    let (mut places, mut outside, mut gaps) = ([0; 32], 0, 0);
     for lane in 0..32 {
         let offset = addresses[lane].wrapping_sub(region.base);
         outside |= u64::from(BITS[lane]) & u64::from(offset >= starts).wrapping_neg();
+        gaps |= addresses[lane].wrapping_sub(lane as u64 * u64::from(access.size())) ^ addresses[0];
         places[lane] = region.host.wrapping_add(offset as usize);
     }
     if outside as u32 & exec != 0 {
@@ -51,7 +52,13 @@ fn global(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
         counters.global.add(access.is(Access::STORE), access.is(Access::ATOMIC), exec.count_ones() * access.size());
     }
     // SAFETY: every active lane is inside the region, which lives as long as the launch.
-    unsafe { finish(w, g, i, &mut places) }
+    unsafe {
+        if exec == !0 && gaps == 0 && consecutive(w, i, places[0]) {
+            Flow::Next
+        } else {
+            finish::<AVX2>(w, g, i, &mut places)
+        }
+    }
 }
 
 fn global_place(g: &mut Group, access: Access, address: u64) -> Result<usize, String> {
@@ -102,7 +109,7 @@ fn lane_by_lane(
         }
     }
     // SAFETY: the `*_place` functions check bounds.
-    unsafe { finish(w, g, i, &mut places) }
+    unsafe { finish::<false>(w, g, i, &mut places) }
 }
 
 #[inline(never)]
@@ -126,14 +133,15 @@ fn scratch(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
 }
 
 #[inline(always)]
-fn shared(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
+fn shared<const AVX2: bool>(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
     let (access, exec) = (Access(i.flags), w.exec());
     let (base, host) = (&w.v[i.src[0].0 as usize], g.lds.as_mut_ptr() as usize);
     let starts = (g.lds.len() as u32 + 1).saturating_sub(access.size());
-    let (mut places, mut stray) = ([0; 32], 0);
+    let (mut places, mut stray, mut gaps) = ([0; 32], 0, 0);
     for lane in 0..32 {
         let address = base[lane].wrapping_add(i.imm);
         stray |= BITS[lane] & u32::from(address >= starts).wrapping_neg();
+        gaps |= base[lane].wrapping_sub(lane as u32 * access.size()) ^ base[0];
         places[lane] = host.wrapping_add(address as usize);
     }
     if let Some(lane) = active(stray & exec).next() {
@@ -145,7 +153,13 @@ fn shared(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
         return g.fail(race);
     }
     // SAFETY: every active lane is inside the workgroup's LDS.
-    unsafe { finish(w, g, i, &mut places) }
+    unsafe {
+        if exec == !0 && gaps == 0 && consecutive(w, i, places[0]) {
+            Flow::Next
+        } else {
+            finish::<AVX2>(w, g, i, &mut places)
+        }
+    }
 }
 
 /// An atomic's new value, from the old one, its data, and the value to compare with.
@@ -232,8 +246,8 @@ pub(super) fn decode(b: &mut Builder, line: &mut Line) -> Decoded {
     };
     let (size, words) = (bits / 8, bits.div_ceil(32));
     let mut step = Inst::new(match form.space {
-        "global" => vectorised!(b.simd, |w, g, i| global(w, g, i)),
-        "ds" => vectorised!(b.simd, |w, g, i| shared(w, g, i)),
+        "global" => vectorised!(b.simd, |w, g, i| global::<AVX2>(w, g, i)),
+        "ds" => vectorised!(b.simd, |w, g, i| shared::<AVX2>(w, g, i)),
         "flat" => flat,
         _ => scratch,
     });

@@ -331,6 +331,9 @@ fn integer(name: &str, s: Simd) -> Option<Op> {
         "minmax_i32" => cold!(i32, |a: i32, b: i32, c: i32| a.min(b).max(c)),
         "maxmin_i32" => cold!(i32, |a: i32, b: i32, c: i32| a.max(b).min(c)),
         "sad_u32" => cold!(u32, |a: u32, b: u32, c: u32| c.wrapping_add(a.abs_diff(b))),
+        "sad_u16" => cold!(u32, |a: u32, b: u32, c: u32| {
+            (0..2).fold(c, |sum, k| sum.wrapping_add(field::<16>(a, k, false).abs_diff(field::<16>(b, k, false))))
+        }),
         "sad_u8" => cold!(u32, |a: u32, b: u32, c: u32| {
             (0..4).fold(c, |sum, k| sum.wrapping_add(field::<8>(a, k, false).abs_diff(field::<8>(b, k, false))))
         }),

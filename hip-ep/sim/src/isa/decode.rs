@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::float::to_half;
 use super::lanes::{Lanes, Simd, Ty};
 use super::syntax::{Line, Operand, Value};
-use super::wave::{DISCARD, REGISTERS, VGPRS};
+use super::wave::{DISCARD, STAGING, VGPRS};
 use super::{Class, Decoded, Flow, Inst, Src, access, scalar, unknown, vector};
 
 /// All the code of a module.
@@ -134,7 +134,7 @@ impl Builder {
     /// Registers that are free until the end of the instruction.
     pub fn temporary(&mut self, count: u16) -> u16 {
         self.next_temporary += count;
-        assert!(self.next_temporary < REGISTERS, "an instruction needs more temporaries than exist");
+        assert!(self.next_temporary < STAGING, "an instruction needs more temporaries than exist");
         self.next_temporary - count
     }
 

@@ -165,8 +165,14 @@ macro_rules! precision {
             #[inline(always)]
             pub fn div_fmas(a: $float, b: $float, c: $float, scaled: bool) -> $float {
                 let factor = if c.abs() >= 2.0 { UP } else { 1.0 / UP };
-                let rescaled = f64::from(a).mul_add(b.into(), c.into()) * f64::from(factor);
-                if scaled { rescaled as $float } else { a.mul_add(b, c) }
+                let sum = a.mul_add(b, c);
+                let factor = if scaled { factor } else { 1.0 };
+                let rescaled = sum * factor;
+                // The hardware rounds once. Where `sum` fell halfway between two subnormals, what it lost decides.
+                let (dropped, lost) = (sum - rescaled * UP, a.mul_add(b, c - sum));
+                let tie = (factor < 1.0) & (dropped.abs() == const { UP * $float::from_bits(1) / 2.0 });
+                let nudge = tie & (lost != 0.0) & ((lost > 0.0) == (dropped > 0.0));
+                if nudge { rescaled + $float::from_bits(1).copysign(lost) } else { rescaled }
             }
 
             /// Replaces the quotient where the operands are special or it is out of range.

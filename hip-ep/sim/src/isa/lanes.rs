@@ -88,23 +88,23 @@ impl Simd {
     }
 }
 
-/// A handler compiled for each [`Simd`] level, of which `$simd` picks one.
+/// A handler compiled for each [`Simd`] level, of which `$simd` picks one. The body sees the constant `AVX2`.
 macro_rules! vectorised {
     ($simd:expr, |$w:pat_param, $g:pat_param, $i:pat_param| $body:expr) => {{
         use $crate::isa::{Flow, Group, Handler, Inst, Wave};
         #[inline(always)]
-        fn portable($w: &mut Wave, $g: &mut Group, $i: &Inst) -> Flow {
+        fn body<const AVX2: bool>($w: &mut Wave, $g: &mut Group, $i: &Inst) -> Flow {
             $body
         }
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
         fn avx2(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
-            portable(w, g, i)
+            body::<true>(w, g, i)
         }
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl"))]
         fn avx512(w: &mut Wave, g: &mut Group, i: &Inst) -> Flow {
-            portable(w, g, i)
+            body::<true>(w, g, i)
         }
-        $simd.pick::<Handler>([portable, avx2, avx512])
+        $simd.pick::<Handler>([body::<false>, avx2, avx512])
     }};
 }
 pub(super) use vectorised;

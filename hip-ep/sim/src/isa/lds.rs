@@ -4,24 +4,29 @@ use super::Group;
 use super::lanes::{Lanes, active};
 use super::transfer::Access;
 
-/// The waves that touched one byte between two barriers, as masks.
+/// For each byte of a word, the masks of the waves that touched it between two barriers.
 #[derive(Clone, Copy, Default)]
 struct Touches {
     interval: u32,
-    read: u32,
-    written: u32,
-    atomic: u32,
+    read: [u32; 4],
+    written: [u32; 4],
+    atomic: [u32; 4],
+}
+
+#[inline(always)]
+fn each_byte(mask: impl Fn(usize) -> u32) -> [u32; 4] {
+    [mask(0), mask(1), mask(2), mask(3)]
 }
 
 /// Finds two waves that touch one byte, one of them writing, with no barrier between.
 pub struct Races {
-    bytes: Vec<Touches>,
+    words: Vec<Touches>,
     interval: u32,
 }
 
 impl Races {
     pub fn new(lds_size: usize) -> Races {
-        Races { bytes: vec![Touches::default(); lds_size], interval: 0 }
+        Races { words: vec![Touches::default(); lds_size.div_ceil(4)], interval: 0 }
     }
 
     /// Forgets all accesses so far.
@@ -31,21 +36,27 @@ impl Races {
 
     fn touch(&mut self, wave: usize, access: Access, address: u32) -> Result<(), String> {
         let me = 1 << wave;
-        for byte in &mut self.bytes[address as usize..][..access.size() as usize] {
-            if byte.interval != self.interval {
-                *byte = Touches { interval: self.interval, ..Touches::default() };
+        let first = address / 4;
+        let words = &mut self.words[first as usize..(address + access.size()).div_ceil(4) as usize];
+        for (word, index) in words.iter_mut().zip(first..) {
+            if word.interval != self.interval {
+                *word = Touches { interval: self.interval, ..Touches::default() };
             }
-            let (mine, conflicting) = if access.is(Access::ATOMIC) {
-                (&mut byte.atomic, byte.read | byte.written)
-            } else if access.is(Access::STORE) {
-                let all = byte.read | byte.written | byte.atomic;
-                (&mut byte.written, all)
-            } else {
-                (&mut byte.read, byte.written | byte.atomic)
+            let Touches { read, written, atomic, .. } = *word;
+            let (mine, conflicting) = match (access.is(Access::ATOMIC), access.is(Access::STORE)) {
+                (true, _) => (&mut word.atomic, each_byte(|b| read[b] | written[b])),
+                (_, true) => (&mut word.written, each_byte(|b| read[b] | written[b] | atomic[b])),
+                _ => (&mut word.read, each_byte(|b| written[b] | atomic[b])),
             };
-            *mine |= me;
-            if let Some(other) = active(conflicting & !me).next() {
-                let did = if (byte.written | byte.atomic) >> other & 1 != 0 { "wrote" } else { "read" };
+            let touched =
+                each_byte(|b| u32::from((index * 4 + b as u32).wrapping_sub(address) < access.size()).wrapping_neg());
+            *mine = each_byte(|b| mine[b] | me & touched[b]);
+            let others = each_byte(|b| conflicting[b] & touched[b] & !me);
+            if others != [0; 4] {
+                std::hint::cold_path();
+                let byte = others.iter().take_while(|&&waves| waves == 0).count();
+                let other = others[byte].trailing_zeros();
+                let did = if (written[byte] | atomic[byte]) >> other & 1 != 0 { "wrote" } else { "read" };
                 let verb = access.verb();
                 return Err(format!(
                     "LDS race: {verb} at {address:#x}, which wave {other} {did} with no barrier between"
@@ -59,21 +70,23 @@ impl Races {
 /// The extra cycles of an access. Each cycle serves consecutive lanes worth 128 bytes, and each of the
 /// 32 banks gives one word a cycle to any number of them.
 fn bank_conflicts(addresses: &Lanes, size: u32, exec: u32) -> u64 {
-    let lanes = 32 / size.div_ceil(4).next_power_of_two();
-    let mut conflicts = 0;
+    // An aligned access covers a whole group of banks, so its first word can stand for the rest.
+    let aligned = size.is_power_of_two() && addresses.iter().fold(0, |all, address| all | address) & (size - 1) == 0;
+    let (lanes, size) = (32 / size.div_ceil(4).next_power_of_two(), if aligned { 1 } else { size });
+    let (mut words, mut conflicts) = ([[0u16; 32]; 32], 0);
     for first in (0..32).step_by(lanes as usize) {
-        let (mut words, mut counts, mut worst) = ([[0u16; 32]; 32], [0; 32], 1);
+        let (mut counts, mut worst) = ([0u8; 32], 1);
         for lane in active(exec & (!0 >> (32 - lanes)) << first) {
             for word in addresses[lane] / 4..(addresses[lane] + size).div_ceil(4) {
                 let (seen, count) = (&mut words[word as usize % 32], &mut counts[word as usize % 32]);
-                if !seen[..*count].contains(&(word as u16)) {
-                    seen[*count] = word as u16;
+                if seen.iter().take((*count).into()).all(|&other| u32::from(other) != word) {
+                    seen[usize::from(*count)] = word as u16;
                     *count += 1;
                     worst = worst.max(*count);
                 }
             }
         }
-        conflicts += worst as u64 - 1;
+        conflicts += u64::from(worst) - 1;
     }
     conflicts
 }
@@ -85,7 +98,10 @@ pub(super) fn observe(g: &mut Group, wave: usize, access: Access, addresses: &La
         counters.lds.add(access.is(Access::STORE), access.is(Access::ATOMIC), exec.count_ones() * access.size());
         counters.lds_bank_conflicts += bank_conflicts(addresses, access.size(), exec);
     }
-    g.races
-        .as_mut()
-        .map_or(Ok(()), |races| active(exec).try_for_each(|lane| races.touch(wave, access, addresses[lane])))
+    let Some(races) = &mut g.races else { return Ok(()) };
+    // Tiled kernels give many lanes one address: the lane before's, or that of the lane half a wave before.
+    let repeats = |back: usize| {
+        (back..32).fold(0, |mask, l| mask | u32::from(addresses[l] == addresses[l - back]) << l) & exec << back
+    };
+    active(exec & !repeats(1) & !repeats(16)).try_for_each(|lane| races.touch(wave, access, addresses[lane]))
 }

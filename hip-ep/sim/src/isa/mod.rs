@@ -8,6 +8,7 @@ mod alu;
 mod cross;
 mod decode;
 mod float;
+mod host;
 mod lanes;
 mod lds;
 mod scalar;

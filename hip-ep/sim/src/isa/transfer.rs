@@ -2,8 +2,10 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
+use super::host;
 use super::lanes::{Lanes, active};
-use super::{Inst, Wave};
+use super::wave::STAGING;
+use super::{Inst, Src, Wave};
 
 /// The shape of a memory access, as kept in a step's flags.
 #[derive(Clone, Copy)]
@@ -48,21 +50,40 @@ unsafe fn load_narrow<T: Into<i64>>(w: &mut Wave, dst: u16, places: &Places) {
 }
 
 #[inline(always)]
-unsafe fn load<const WORDS: usize>(w: &mut Wave, dst: u16, places: &Places) {
-    let mut rows = [[0; WORDS]; 32];
-    for (row, &place) in rows.iter_mut().zip(places) {
-        // SAFETY: the contract of `transfer`.
-        *row = unsafe { (place as *const [u32; WORDS]).read_unaligned() };
-    }
-    let mut columns = [Lanes::splat(0); WORDS];
-    for (lane, row) in rows.iter().enumerate() {
-        for (column, &word) in columns.iter_mut().zip(row) {
-            column[lane] = word;
+unsafe fn load<const AVX2: bool, const WORDS: usize>(w: &mut Wave, dst: u16, places: &Places) {
+    let partial = w.exec() != !0;
+    // SAFETY: the contract of `transfer`.
+    unsafe { host::read_rows::<AVX2, WORDS>(places, &mut w.v[if partial { STAGING } else { dst } as usize..]) };
+    if partial {
+        for word in 0..WORDS as u16 {
+            w.write(dst + word, &w.read(Src(STAGING + word)));
         }
     }
-    for (column, register) in columns.iter().zip(dst..) {
-        w.write(register, column);
+}
+
+/// Does an access by a whole wave whose lanes are one after another, if it has a size that gains from that.
+///
+/// # Safety
+/// As for [`transfer`], lane 0 being at `first`.
+#[inline(always)]
+pub(super) unsafe fn consecutive(w: &mut Wave, i: &Inst, first: usize) -> bool {
+    const STORE_2: u16 = Access::STORE | 2;
+    const STORE_4: u16 = Access::STORE | 4;
+    let (dst, data) = (i.dst as usize, i.src[1].0 as usize);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match i.flags & !Access::WIDE_ADDRESS {
+            2 => {
+                let halves = (first as *const [u16; 32]).read_unaligned();
+                w.v[dst] = Lanes::from_fn(|lane| halves[lane].into());
+            }
+            4 => w.v[dst].0 = (first as *const [u32; 32]).read_unaligned(),
+            STORE_2 => (first as *mut [u16; 32]).write_unaligned(w.v[data].map(|word| word as u16)),
+            STORE_4 => (first as *mut [u32; 32]).write_unaligned(w.v[data].0),
+            _ => return false,
+        }
     }
+    true
 }
 
 #[inline(always)]
@@ -102,7 +123,7 @@ unsafe fn atomic(w: &mut Wave, i: &Inst, places: &Places) {
 /// Every active lane's place must be valid for the access's size. Workgroups on other threads may touch the
 /// same bytes only where the kernel itself has a race, and then it reads arbitrary integers, as on a GPU.
 #[inline(always)]
-pub(super) unsafe fn transfer(w: &mut Wave, i: &Inst, places: &mut Places) -> bool {
+pub(super) unsafe fn transfer<const AVX2: bool>(w: &mut Wave, i: &Inst, places: &mut Places) -> bool {
     let (access, exec) = (Access(i.flags), w.exec());
     // Inactive lanes use this, which spares the loops a branch.
     let mut unused = [0u32; 4];
@@ -112,6 +133,8 @@ pub(super) unsafe fn transfer(w: &mut Wave, i: &Inst, places: &mut Places) -> bo
             *place = if u64::from(exec) & 1 << lane != 0 { *place } else { unused };
         }
     }
+    // In memory, each place is one load away; in a vector register, several shuffles.
+    let places = std::hint::black_box(&*places);
     // SAFETY: every place is now valid, and atomics are checked for alignment.
     unsafe {
         if access.is(Access::ATOMIC) {
@@ -127,7 +150,7 @@ pub(super) unsafe fn transfer(w: &mut Wave, i: &Inst, places: &mut Places) -> bo
                 4 => store(places, |l| data[0][l]),
                 8 => store(places, |l| [data[0][l], data[1][l]]),
                 12 => store(places, |l| [data[0][l], data[1][l], data[2][l]]),
-                _ => store(places, |l| [data[0][l], data[1][l], data[2][l], data[3][l]]),
+                _ => host::write_rows::<AVX2>(places, data),
             }
         } else {
             match (access.size(), access.is(Access::SIGNED)) {
@@ -136,9 +159,9 @@ pub(super) unsafe fn transfer(w: &mut Wave, i: &Inst, places: &mut Places) -> bo
                 (2, false) => load_narrow::<u16>(w, i.dst, places),
                 (2, true) => load_narrow::<i16>(w, i.dst, places),
                 (4, _) => load_narrow::<u32>(w, i.dst, places),
-                (8, _) => load::<2>(w, i.dst, places),
-                (12, _) => load::<3>(w, i.dst, places),
-                _ => load::<4>(w, i.dst, places),
+                (8, _) => load::<AVX2, 2>(w, i.dst, places),
+                (12, _) => load::<AVX2, 3>(w, i.dst, places),
+                _ => load::<AVX2, 4>(w, i.dst, places),
             }
         }
     }

@@ -20,6 +20,8 @@ pub const SCC: u8 = 253;
 pub const VGPRS: u16 = 256;
 /// The architectural registers, then the temporaries of one instruction.
 pub const REGISTERS: u16 = VGPRS + 32;
+/// Four registers that a load by part of a wave goes through.
+pub const STAGING: u16 = REGISTERS - 4;
 
 pub struct Wave {
     pub v: [Lanes; REGISTERS as usize],
@@ -129,8 +131,10 @@ impl Wave {
     #[inline(always)]
     pub(super) fn lanes<'a>(&'a self, src: Src, spare: &'a mut MaybeUninit<Lanes>) -> &'a Lanes {
         if let Some(register) = self.v.get(src.0 as usize) {
-            register
-        } else if let Some(constant) = src.0.checked_sub(Src::CONSTANTS) {
+            return register;
+        }
+        std::hint::cold_path();
+        if let Some(constant) = src.0.checked_sub(Src::CONSTANTS) {
             &self.constants[constant as usize]
         } else {
             spare.write(Lanes::splat(self.s[src.0 as u8 as usize]))
@@ -154,6 +158,7 @@ impl Wave {
         if mask == !0 {
             *register = *value;
         } else {
+            std::hint::cold_path();
             for lane in 0..32 {
                 let take = u32::from(mask & BITS[lane] != 0).wrapping_neg();
                 register[lane] = value[lane] & take | register[lane] & !take;

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod arithmetic;
 mod guards;
 mod harness;
 mod kernels;
