@@ -39,6 +39,13 @@ pub enum Op {
         combine: Combine,
         axes: usize,
     },
+    /// Folds each element of a matrix with all before it in its row.
+    Scan(Combine),
+    /// For each row of a matrix, the `int32` positions of its elements in sorted order. Equal elements keep their
+    /// order, and NaN counts as the largest.
+    Sort {
+        descending: bool,
+    },
     /// `result[g, m, n] = Σ a[g, m, k] · b[g, n, k]`.
     Contract,
     /// A contraction of `a[g, m, k]` with the weights `(q - zeros[g, n, k / block]) · scales[g, n, k / block]`.
@@ -113,6 +120,8 @@ impl Op {
             Self::Gather { .. } => "gather",
             Self::Materialize => "materialize",
             Self::Reduce { .. } => "reduce",
+            Self::Scan(_) => "scan",
+            Self::Sort { .. } => "sort",
             Self::Contract => "contract",
             Self::QuantizedContract { .. } => "quantized_contract",
             Self::Attention { .. } => "attention",
@@ -128,7 +137,8 @@ impl Op {
 
     /// Whether it has a loop of its own, around which a kernel of the kind [`KernelKind::Anchored`] is built.
     pub fn is_anchor(&self) -> bool {
-        matches!(self, Self::Contract | Self::QuantizedContract { .. } | Self::Attention { .. } | Self::Scatter { .. })
+        matches!(self, Self::Contract | Self::QuantizedContract { .. } | Self::Attention { .. })
+            || matches!(self, Self::Scatter { .. } | Self::Scan(_) | Self::Sort { .. })
     }
 
     /// Every expression that the operator holds.

@@ -187,6 +187,13 @@ fn tensor_signature(op: &Op, inputs: &[&TensorType], result: &TensorType) -> Out
             let kept = source.rank().checked_sub(*axes).map(|rank| &source.shape[..rank]);
             require(kept == Some(&result.shape), "must drop exactly the reduced axes")
         }
+        (Op::Scan(_), [source]) => {
+            require(*source == result && result.rank() == 2, "needs a matrix, and yields its type")
+        }
+        (Op::Sort { .. }, [source]) => {
+            let fits = source.shape == result.shape && result.rank() == 2 && result.dtype == DType::I32;
+            require(fits, "needs a matrix, and yields int32 in its shape")
+        }
         (Op::Contract, [a, b]) => match (&a.shape[..], &b.shape[..], &result.shape[..]) {
             ([g, m, k], [g2, n, k2], [g3, m2, n2]) if g == g2 && g == g3 && k == k2 && m == m2 && n == n2 => {
                 require(a.dtype == b.dtype, "needs operands of one element type")

@@ -4,6 +4,7 @@ mod attention;
 mod contract;
 mod emitter;
 mod index;
+mod ordered;
 mod pointwise;
 mod quantized;
 mod rows;
@@ -114,6 +115,8 @@ impl<'g> Fused<'g> {
             (KernelKind::Anchored, _, [node], false) if self.kernel.space == self.ty(node.outputs[0]).shape => {
                 match node.op {
                     Op::Attention { .. } => attention::generate(self, node),
+                    Op::Scan(combine) => ordered::scan(self, node, combine),
+                    Op::Sort { descending } => ordered::sort(self, node, descending),
                     Op::Scatter { .. } => return Ok(scatter::generate(self, node)),
                     Op::QuantizedContract { bits, block } => quantized::generate(self, node, bits, block),
                     _ => contract::generate(self, node),

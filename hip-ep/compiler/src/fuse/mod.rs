@@ -251,7 +251,7 @@ impl<'g> Fuser<'g> {
             Op::Gather { .. } if position == 0 && grows() => Some(REPEATED_COST),
             // An operand is read once for each tile along the other's rows.
             Op::Contract if result.shape[2 - position].never_exceeds(&64.into()) => Some(REPEATED_COST),
-            Op::Contract => Some(0),
+            Op::Contract | Op::Sort { .. } => Some(0),
             Op::QuantizedContract { .. } if position == 0 => Some(0),
             // Keys and values are read once for each tile of queries, and a bias once.
             Op::Attention { .. } if position == 1 || position == 2 => Some(0),

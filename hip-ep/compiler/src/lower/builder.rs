@@ -259,19 +259,17 @@ impl Builder {
         self.0.borrow().block.named[&size].into()
     }
 
-    /// Collects what `build` appends into a region with these arguments. It returns the region's results, and
+    /// Collects what `build` appends into a region. It returns the region's arguments, its results, and
     /// anything else.
-    #[expect(dead_code)]
-    pub fn region<'b, T>(
+    pub(super) fn region<'b, T>(
         &'b self,
-        arguments: &[Tensor<'b>],
-        build: impl FnOnce() -> Result<(Vec<Tensor<'b>>, T)>,
+        build: impl FnOnce() -> Result<(Vec<Tensor<'b>>, Vec<Tensor<'b>>, T)>,
     ) -> Result<(Block, T)> {
         let outer = std::mem::take(&mut self.0.borrow_mut().block);
         let built = build();
         let inner = std::mem::replace(&mut self.0.borrow_mut().block, outer);
-        let (results, rest) = built?;
+        let (arguments, results, rest) = built?;
         let ids = |tensors: &[Tensor<'_>]| tensors.iter().map(|tensor| tensor.id).collect();
-        Ok((Block { arguments: ids(arguments), nodes: inner.nodes, results: ids(&results) }, rest))
+        Ok((Block { arguments: ids(&arguments), nodes: inner.nodes, results: ids(&results) }, rest))
     }
 }

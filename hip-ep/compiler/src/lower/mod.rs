@@ -1,6 +1,7 @@
 //! Replaces ONNX operators with primitives. A node is supported exactly when this succeeds on it.
 
 mod builder;
+mod control;
 mod host;
 mod node;
 mod tensor;
@@ -12,6 +13,7 @@ use std::collections::HashMap;
 use hip_ep_ir::{Atom, Block, Expr, Graph, Node, Op, Symbol, TensorType, Type, ValueId};
 
 pub(crate) use builder::Builder;
+pub(crate) use control::Turn;
 pub(crate) use node::Onnx;
 pub(crate) use tensor::Tensor;
 
@@ -156,8 +158,7 @@ impl<'b> Lowering<'b> {
     }
 
     /// Lowers a region's nodes into the builder's current block.
-    #[expect(dead_code)]
-    pub(crate) fn inline(&self, block: &'b Block, arguments: &[Tensor<'b>]) -> Result<Vec<Tensor<'b>>> {
+    fn inline(&self, block: &'b Block, arguments: &[Tensor<'b>]) -> Result<Vec<Tensor<'b>>> {
         ensure!(block.arguments.len() == arguments.len(), "its body has the wrong number of inputs");
         self.values.borrow_mut().extend(block.arguments.iter().copied().zip(arguments.iter().copied()));
         for node in &block.nodes {

@@ -60,6 +60,21 @@ impl<'l, 'b> Onnx<'l, 'b> {
         (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
     }
 
+    /// Lowers one of the node's regions here, with these for its inputs.
+    pub fn run_body(&self, region: usize, arguments: &[Tensor<'b>]) -> Result<Vec<Tensor<'b>>> {
+        self.lowering.inline(self.node.regions.get(region).ok_or_else(|| Decline("it lacks a body".into()))?, arguments)
+    }
+
+    /// The rank that the first region declares for an input.
+    pub fn body_input_rank(&self, position: usize) -> usize {
+        let argument = self.node.regions.first().and_then(|body| body.arguments.get(position));
+        argument.and_then(|&value| self.lowering.source[value].ty.as_tensor()).map_or(0, |ty| ty.rank())
+    }
+
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
     pub fn output_count(&self) -> usize {
         self.node.outputs.len()
     }

@@ -227,6 +227,23 @@ impl<'b> Tensor<'b> {
         self.reduce(Combine::Sum, axes) / self.b.size(self.dtype(), &count)
     }
 
+    /// Applies a primitive on matrices along the last axis.
+    fn along_rows(self, op: Op, dtype: DType) -> Self {
+        let shape = self.shape();
+        let matrix = [Expr::product(&shape[..shape.len() - 1]), self.dim(shape.len() - 1)];
+        self.b.emit(op, &[self.reshape(&matrix)], TensorType::new(dtype, matrix)).reshape(&shape)
+    }
+
+    /// Each element folded with all before it along the last axis.
+    pub fn scan_last(self, combine: Combine) -> Self {
+        self.along_rows(Op::Scan(combine), self.dtype())
+    }
+
+    /// The `int32` positions along the last axis in sorted order. Equal elements keep theirs.
+    pub fn sort_last(self, descending: bool) -> Self {
+        self.along_rows(Op::Sort { descending }, DType::I32)
+    }
+
     /// `Σ self[g, m, k] · other[g, n, k]`. Half floats and narrow integers accumulate in 32 bits.
     pub fn contract(self, other: Self) -> Result<Self> {
         let ([g, m, k], [other_g, n, other_k]) = (self.dims()?, other.dims()?);

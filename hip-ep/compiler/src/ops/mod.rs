@@ -4,12 +4,14 @@ mod attend;
 mod attention;
 mod axes;
 mod block_quantized;
+mod control;
 mod convolution;
 mod elementwise;
 mod group_query;
 mod indexing;
 mod matmul;
 mod normalization;
+mod ordering;
 mod pooling;
 mod reduction;
 mod rotary;
@@ -38,12 +40,14 @@ type Family = &'static [(&'static str, Lower)];
 const FAMILIES: &[Family] = &[
     attention::OPERATORS,
     block_quantized::OPERATORS,
+    control::OPERATORS,
     convolution::OPERATORS,
     elementwise::OPERATORS,
     group_query::OPERATORS,
     indexing::OPERATORS,
     matmul::OPERATORS,
     normalization::OPERATORS,
+    ordering::OPERATORS,
     pooling::OPERATORS,
     reduction::OPERATORS,
     rotary::OPERATORS,

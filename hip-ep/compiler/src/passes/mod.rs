@@ -7,6 +7,7 @@ mod dce;
 mod pack;
 mod rewrite;
 mod siblings;
+mod split;
 
 use hip_ep_ir::{Graph, Op};
 
@@ -42,6 +43,11 @@ pub const ALL: &[Pass] = &[
         run: |graph, _| infallible(graph, siblings::run),
     },
     Pass {
+        name: "hip-split-reductions",
+        summary: "Reduce a few very long rows in two steps, to use the whole chip",
+        run: |graph, _| infallible(graph, split::run),
+    },
+    Pass {
         name: "hip-pack-weights",
         summary: "Lay out the constant operands of contractions as their kernels read them",
         run: |graph, _| infallible(graph, pack::run),
@@ -60,6 +66,7 @@ pub const PIPELINE: &[&str] = &[
     "cse",
     "dce",
     "hip-merge-siblings",
+    "hip-split-reductions",
     "hip-pack-weights",
     "dce",
     "hip-fuse",

@@ -29,6 +29,8 @@ pub fn write(op: &Op) -> Dictionary {
         }
         Op::Gather { index, limits } => attrs![index = index, limits = limits],
         Op::Reduce { combine, axes } => attrs![combine = combine.name(), axes = axes],
+        Op::Scan(combine) => attrs![combine = combine.name()],
+        Op::Sort { descending } => attrs![descending = descending],
         Op::QuantizedContract { bits, block } => attrs![bits = bits, block = block],
         Op::Attention { scale, softcap, zero_nan } => attrs![scale = scale, softcap = softcap, zero_nan = zero_nan],
         Op::Scatter { index, limits, combine } => {
@@ -75,6 +77,8 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
             Op::Gather { index: a.exprs("index", &[shape, &limits].concat())?, limits }
         }
         "reduce" => Op::Reduce { combine: a.named("combine", Combine::from_name)?, axes: a.integer("axes")? },
+        "scan" => Op::Scan(a.named("combine", Combine::from_name)?),
+        "sort" => Op::Sort { descending: a.flag("descending")? },
         "quantized_contract" => Op::QuantizedContract { bits: a.integer("bits")?, block: a.integer("block")? },
         "attention" => {
             Op::Attention { scale: a.float("scale")?, softcap: a.float("softcap")?, zero_nan: a.flag("zero_nan")? }

@@ -1,0 +1,124 @@
+//! Branches and loops, whose tensors may change shape from one branch or turn to the next.
+
+use hip_ep_ir::{Expr, LoopSymbol, MergedSymbol, Op, Symbol, TensorType};
+
+use super::{Builder, Result, Tensor, ensure};
+
+/// What one turn of a loop yields.
+pub(crate) struct Turn<'b> {
+    /// The tensors that the next turn starts from.
+    pub carried: Vec<Tensor<'b>>,
+    /// Tensors that are collected from every turn, along a new first axis.
+    pub stacked: Vec<Tensor<'b>>,
+    /// The condition under which there is a next turn.
+    pub again: Expr,
+}
+
+fn require_alike(left: &[TensorType], right: &[TensorType], what: &str) -> Result<()> {
+    let kinds = |types: &[TensorType]| types.iter().map(|ty| (ty.dtype, ty.rank())).collect::<Vec<_>>();
+    ensure!(kinds(left) == kinds(right), "{what} differ in number, rank or element type");
+    Ok(())
+}
+
+fn types(tensors: &[Tensor<'_>]) -> Vec<TensorType> {
+    tensors.iter().map(|tensor| tensor.ty()).collect()
+}
+
+impl Builder {
+    /// The results of `side(0)` where `condition` is non-zero, else those of `side(1)`.
+    pub fn branch<'b>(
+        &'b self,
+        condition: Expr,
+        side: impl Fn(usize) -> Result<Vec<Tensor<'b>>>,
+    ) -> Result<Vec<Tensor<'b>>> {
+        if let Some(condition) = condition.as_const() {
+            return side(usize::from(condition == 0));
+        }
+        let build = |which| self.region(|| side(which).map(|results| (Vec::new(), results.clone(), types(&results))));
+        let ((then, mut merged), (otherwise, others)) = (build(0)?, build(1)?);
+        require_alike(&merged, &others, "the results of its branches")?;
+        let mut symbols = Vec::new();
+        let sizes = merged.iter_mut().flat_map(|ty| &mut ty.shape).zip(others.iter().flat_map(|ty| &ty.shape));
+        for (size, other) in sizes.filter(|(size, other)| size != other) {
+            let symbol = self.symbol(false);
+            symbols.push(MergedSymbol { symbol, values: [std::mem::replace(size, symbol.into()), other.clone()] });
+        }
+        Ok(self.push(Op::If { condition, symbols }, &[], merged, vec![then, otherwise]))
+    }
+
+    /// Runs `turn`, which receives its number and the carried tensors, at most `limit` times and only if `start`
+    /// holds. Returns the last carried tensors, then the stacked ones.
+    pub fn repeat<'b>(
+        &'b self,
+        limit: Option<Expr>,
+        start: Expr,
+        initial: &[Tensor<'b>],
+        turn: impl Fn(&Expr, &[Tensor<'b>]) -> Result<Turn<'b>>,
+    ) -> Result<Vec<Tensor<'b>>> {
+        // Sizes are taken to stay as they start. Each that does not becomes a symbol, and the body is built anew.
+        let mut carried = types(initial);
+        let mut changing: Vec<(usize, usize, Symbol)> = Vec::new();
+        loop {
+            let (count, again) = (self.symbol(false), self.symbol(false));
+            let first_inner = self.symbol_count() - 2;
+            let mut symbols = vec![LoopSymbol { symbol: count, first: 0.into(), next: Expr::from(count) + 1 }];
+            let varies =
+                |size: &Expr| size.symbols().iter().any(|s| s.id >= first_inner || changing.iter().any(|c| c.2 == *s));
+            let (body, (next, elements)) = self.region(|| {
+                let mut arguments: Vec<Tensor<'b>> = carried.iter().map(|ty| self.argument(ty.clone())).collect();
+                let Turn { carried: mut results, stacked, again: condition } = turn(&count.into(), &arguments)?;
+                symbols.push(LoopSymbol { symbol: again, first: start.differs(0), next: condition.differs(0) });
+                let next = types(&results);
+                let mut elements = Vec::new();
+                for tensor in stacked {
+                    let mut element = tensor.ty();
+                    for size in element.shape.iter_mut().filter(|size| varies(size)) {
+                        let symbol = self.symbol(false);
+                        let steady = Expr::from(count).equals(0).or(size.equals(symbol));
+                        self.check(steady, "a size changes from {} to {} between turns", &[&symbol.into(), size]);
+                        symbols.push(LoopSymbol {
+                            symbol,
+                            first: 0.into(),
+                            next: std::mem::replace(size, symbol.into()),
+                        });
+                    }
+                    let so_far = self.argument(TensorType::new(element.dtype, [tensor.count() * count]));
+                    arguments.push(so_far);
+                    results.push(self.concat(&[so_far, tensor.reshape(&[tensor.count()])], 0));
+                    elements.push(element);
+                }
+                Ok((arguments, results, (next, elements)))
+            })?;
+            require_alike(&carried, &next, "its carried values before and after a turn")?;
+
+            let settled = changing.len();
+            for (position, ty) in carried.iter_mut().enumerate() {
+                for (axis, size) in ty.shape.iter_mut().enumerate() {
+                    if *size != next[position].shape[axis] && !changing.iter().any(|c| (c.0, c.1) == (position, axis)) {
+                        changing.push((position, axis, self.symbol(false)));
+                        *size = changing[changing.len() - 1].2.into();
+                    }
+                }
+            }
+            if changing.len() > settled {
+                continue;
+            }
+
+            symbols.extend(changing.iter().map(|&(position, axis, symbol)| LoopSymbol {
+                symbol,
+                first: initial[position].dim(axis),
+                next: next[position].shape[axis].clone(),
+            }));
+            let condition = limit.map_or(again.into(), |limit| Expr::from(count).less_than(limit).and(again));
+            let empty = elements.iter().map(|element| self.nothing(TensorType::fixed(element.dtype, &[0])));
+            let operands: Vec<Tensor<'b>> = initial.iter().copied().chain(empty).collect();
+            carried.extend(elements.iter().map(|element| TensorType::new(element.dtype, [element.count() * count])));
+
+            let mut results = self.push(Op::While { condition, symbols }, &operands, carried, vec![body]);
+            for (result, element) in results[initial.len()..].iter_mut().zip(elements) {
+                *result = result.reshape(&[&[count.into()], &element.shape[..]].concat());
+            }
+            return Ok(results);
+        }
+    }
+}

@@ -1,0 +1,83 @@
+"""Products with, and lookups in, weights that are quantised in blocks. The reference expands them in NumPy."""
+
+import numpy as np
+import pytest
+
+from harness import F16, F32, F64, I32, I64, U8, Graph, check
+
+
+def pack(values, bits):
+    per_byte = 8 // bits
+    padded = np.pad(values, [(0, 0), (0, -values.shape[1] % per_byte)]).reshape(len(values), -1, per_byte)
+    return (padded << np.arange(per_byte) * bits).sum(-1).astype(U8)
+
+
+def quantized(dtype, rows, depth, bits, block, zero_points):
+    """The operator's weights, scales and zero points, and the matrix that they stand for."""
+    rng, blocks = np.random.default_rng(depth), -(-depth // block)
+    values = rng.integers(0, 2**bits, (rows, blocks * block))
+    scales = (rng.uniform(0.5, 2, (rows, blocks)) * rng.choice([-1, 1], (rows, blocks)) / 2**bits).astype(dtype)
+    zeros, given = np.full((rows, blocks), 2 ** (bits - 1)), None
+    if zero_points == "packed":
+        given = pack(zeros := rng.integers(0, 2**bits, (rows, blocks)), bits)
+    elif zero_points == "float":
+        given = zeros = rng.uniform(0, 2**bits, (rows, blocks)).astype(dtype)
+    matrix = (values - zeros.repeat(block, 1).astype(F64)) * scales.repeat(block, 1)
+    return pack(values, bits), scales, given, matrix[:, :depth]
+
+
+def product(dtype, depth, columns, bits, block, zero_points):
+    weights, scales, zeros, matrix = quantized(dtype, columns, depth, bits, block, zero_points)
+    g = Graph()
+    bias = np.random.default_rng(1).standard_normal(columns).astype(dtype)
+    inputs = [
+        g.input(dtype, [1, "rows", depth]),
+        weights.reshape(columns, -1, block * bits // 8),
+        scales,
+        zeros,
+        None,
+        bias,
+    ]
+    g.output(g.MatMulNBits(*inputs, K=depth, N=columns, bits=bits, block_size=block, domain="com.microsoft"))
+    return g, lambda a: (a @ matrix.T + bias).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(
+    ("depth", "columns", "bits", "block", "zero_points"),
+    [
+        (576, 200, 4, 32, None),
+        (4096, 24, 4, 128, "packed"),
+        (200, 33, 4, 16, "float"),
+        (300, 40, 8, 64, "packed"),
+        (48, 16, 2, 16, "packed"),
+        (1024, 48, 2, 256, None),
+    ],
+)
+def test_matmul(dtype, depth, columns, bits, block, zero_points):
+    g, reference = product(dtype, depth, columns, bits, block, zero_points)
+    check(g, *({"rows": rows} for rows in (1, 2, 7, 15, 130)), reference=reference)
+
+
+def test_a_long_prompt_takes_the_large_tiles():
+    g, reference = product(F16, 128, 1536, 4, 32, "packed")
+    check(g, {"rows": 100}, {"rows": 1000}, reference=reference)
+
+
+@pytest.mark.simulator
+def test_one_row_streams_and_many_use_matrix_cores():
+    g, reference = product(F16, 512, 64, 4, 32, None)
+    assert check(g, {"rows": 1}, reference=reference).count("wmma") == 0
+    assert check(g, {"rows": 40}, reference=reference).count("wmma") > 0
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(
+    ("bits", "zero_points", "index_type"), [(4, None, I64), (4, "packed", I32), (8, "packed", I64), (2, None, I64)]
+)
+def test_lookup(dtype, bits, zero_points, index_type):
+    weights, scales, zeros, matrix = quantized(dtype, 50, 96, bits, 32, zero_points)
+    g = Graph()
+    indices = g.input(index_type, [2, "n"], (-50, 55))
+    g.output(g.GatherBlockQuantized(weights, indices, scales, zeros, bits=bits, block_size=32, domain="com.microsoft"))
+    check(g, {"n": 30}, reference=lambda at: np.where((at < 50)[..., None], matrix[at % 50], 0).astype(dtype))
