@@ -36,8 +36,11 @@ template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)(__attr
 
 // The word of the lane whose number differs from this one's by the bits of MASK.
 template <int MASK> DEVICE u32 exchange_word(u32 word) {
-  if constexpr (MASK == 16) return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
-  else return __builtin_amdgcn_update_dpp(0u, word, 0x160 | MASK, 0xf, 0xf, true);
+  if constexpr (MASK == 16) word = __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
+  else word = __builtin_amdgcn_update_dpp(0u, word, 0x160 | MASK, 0xf, 0xf, true);
+  // Without this, ROCm 6.3 moves the exchange into a branch that its result is used in, where the other lane is off.
+  asm volatile("" : "+v"(word));
+  return word;
 }
 
 template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) {
