@@ -46,6 +46,22 @@ unsafe extern "C" fn print(text: *const c_char, request: *mut c_void) {
 
 extern "C" fn annotate(_: u64, _: *mut c_void) {}
 
+/// Newer compilers select register halves on more instructions than an older comgr knows. It then adds
+/// a comment to the operand, or silently leaves out a VOP3 instruction's `op_sel`.
+fn mended(mut text: String, word: u32) -> String {
+    while let Some((before, (_, after))) = text.split_once("/*").and_then(|(a, rest)| Some((a, rest.split_once("*/")?)))
+    {
+        text = format!("{before}{after}");
+    }
+    // Those with a scalar result keep it in the same bits.
+    let has_op_sel = word >> 26 == 0b11_0101 && !matches!(word >> 16 & 0x3ff, 288..=290 | 764..=770);
+    let op_sel = [11, 12, 13, 14].map(|bit| word >> bit & 1);
+    if has_op_sel && op_sel != [0; 4] && !text.contains("op_sel") && text.starts_with("v_") {
+        text += &format!(" op_sel:{op_sel:?}").replace(", ", ",");
+    }
+    text
+}
+
 impl Disassembler {
     pub fn open() -> Result<Disassembler> {
         let Some(path) = hip_ep_locate::comgr() else {
@@ -90,7 +106,7 @@ impl Disassembler {
                     (request.text, size) = (format!(".long {:#010x}", u32::from_le_bytes(*word)), 4);
                 }
             }
-            lines.push((start + offset as u32, request.text));
+            lines.push((start + offset as u32, mended(request.text, u32::from_le_bytes(*word))));
             offset += size.max(4) as usize;
         }
         Ok(lines)

@@ -114,6 +114,8 @@ fn operand(text: &str) -> Option<Operand> {
         Some(Operand { neg: true, ..operand(inner)? })
     } else if let Some(inner) = inside("|", '|') {
         Some(Operand { abs: true, ..operand(inner)? })
+    } else if let Some(inner) = inside("lit(", ')') {
+        operand(inner)
     } else if let Some(inner) = text.strip_suffix(".h") {
         Some(Operand { high: true, ..operand(inner)? })
     } else {

@@ -84,11 +84,25 @@ pub(super) fn decode(b: &mut Builder, line: &mut Line) -> Decoded {
         wmma::decode(b, line)
     } else if name.starts_with("fma_mix") {
         mixed(b, line)
+    } else if name == "swap_b16" {
+        swap_halves(b, line)
     } else if cross::decode(b, line)? {
         Ok(())
     } else {
         lane_wise(b, name, line)
     }
+}
+
+fn swap_halves(b: &mut Builder, line: &Line) -> Decoded {
+    let operands = [line.operand(0)?, line.operand(1)?].map(|operand| with_half(operand, Ty::B16, false, true));
+    let copies = b.temporary(2);
+    for (operand, copy) in operands.iter().zip([copies, copies + 1]) {
+        b.tweak_into(copy, Src(operand.vector()?), Tweak { low_from_high: operand.high, ..Tweak::default() })?;
+    }
+    for (operand, copy) in operands.iter().zip([copies + 1, copies]) {
+        b.write_half(operand.vector()?, operand.high, Src(copy))?;
+    }
+    Ok(())
 }
 
 /// Two operations that both read their sources before either writes.

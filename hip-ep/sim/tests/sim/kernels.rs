@@ -126,6 +126,21 @@ fn lanes_exchange_values() {
 }
 
 #[test]
+fn register_halves_that_only_newer_compilers_select() {
+    each_lane(
+        "",
+        &[
+            // v_xor_b16 v0.h, v1.h, v1.l
+            (r#"asm(".long 0xd7644800, 0x00020301" : "+{v0}"(y) : "{v1}"(x))"#, |x, l| {
+                (x[l] ^ x[l] << 16) & 0xffff_0000 | 7
+            }),
+            // v_mov_b16_e32 v0.h, v1.h
+            (r#"asm(".long 0x7f003981" : "+{v0}"(y) : "{v1}"(x))"#, |x, l| x[l] & 0xffff_0000 | 7),
+        ],
+    );
+}
+
+#[test]
 fn every_address_space_and_calls_work() {
     each_lane(
         "DEVICE __attribute__((noinline)) u32 pick(const u32* p, u32 i) { return p[i] + 1; }
