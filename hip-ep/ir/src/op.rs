@@ -84,7 +84,7 @@ pub enum Op {
         message: String,
         values: Vec<Expr>,
     },
-    /// Binds one symbol to each element of the `int64` operand, which makes the host wait for it.
+    /// Binds one symbol to each element of an integer or boolean operand, which makes the host wait for it.
     Read(Vec<Symbol>),
     /// Names an expression, to keep those built on it short.
     Define(Symbol, Expr),

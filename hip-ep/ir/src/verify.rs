@@ -133,8 +133,8 @@ fn signature(graph: &Graph, node: &Node) -> Outcome {
         _ if !node.regions.is_empty() => Err("takes no region"),
         (Op::Check { .. } | Op::Define(..), [], []) => Ok(()),
         (Op::Read(symbols), [source], []) => require(
-            source.dtype == DType::I64 && source.count().as_const() == Some(symbols.len() as i64),
-            "needs one int64 element for each symbol",
+            !source.dtype.is_float() && source.count().as_const() == Some(symbols.len() as i64),
+            "needs one integer for each symbol",
         ),
         (Op::Attention { .. }, _, _) => attention(&inputs, &outputs),
         (Op::Scatter { index, limits, .. }, _, [_, ..]) if inputs.len() == 2 * outputs.len() + limits.len() => {

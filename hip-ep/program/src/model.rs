@@ -3,7 +3,7 @@
 //! Every size is an expression over symbols. Inputs' shapes bind the first symbols and steps bind the rest, so a
 //! program serves every shape. Kernels see buffers that are aligned to 16 bytes; an empty one still has an address.
 
-use hip_ep_ir::{Data, Expr, Symbol, TensorType};
+use hip_ep_ir::{DType, Data, Expr, Symbol, TensorType};
 use serde::{Deserialize, Serialize};
 
 use crate::Target;
@@ -154,10 +154,11 @@ pub enum Step {
         values: Vec<Expr>,
     },
     Run(Segment),
-    /// Waits for the device, fails if a kernel has, and binds each symbol to the next 64-bit integer in `buffer`,
+    /// Waits for the device, fails if a kernel has, and binds each symbol to the next integer in `buffer`,
     /// which is not a temporary. A negative value for a symbol that is not signed fails the run.
     Read {
         buffer: Buffer,
+        dtype: DType,
         symbols: Vec<Symbol>,
     },
     /// Evaluates all the expressions, then binds the symbols.

@@ -69,7 +69,7 @@ impl Program {
                 }
                 segment.launches.iter().try_for_each(|launch| self.launch(launch, segment.temporaries.len()))
             }
-            Step::Read { buffer, symbols } => {
+            Step::Read { buffer, symbols, .. } => {
                 self.buffer(*buffer, 0)?;
                 symbols.iter().try_for_each(|&symbol| self.symbol(symbol))
             }

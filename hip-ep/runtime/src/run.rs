@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use hip_ep_device::{Address, Buffer as Memory};
-use hip_ep_ir::{Expr, Symbol};
+use hip_ep_ir::{DType, Expr, Scalar, Symbol};
 use hip_ep_program::{Allocation, Buffer, Port, Step};
 
 use crate::lane::{Lane, Request};
@@ -24,6 +24,7 @@ pub enum Action {
     Run(usize),
     Read {
         buffer: Buffer,
+        dtype: DType,
         symbols: Vec<Symbol>,
     },
     Bind(Vec<(Symbol, Expr)>),
@@ -48,7 +49,7 @@ impl Action {
                 schedules.push(Schedule::new(segment));
                 Action::Run(schedules.len() - 1)
             }
-            Step::Read { buffer, symbols } => Action::Read { buffer, symbols },
+            Step::Read { buffer, dtype, symbols } => Action::Read { buffer, dtype, symbols },
             Step::Bind(bindings) => Action::Bind(bindings),
             Step::Move(moves) => Action::Move(moves),
             Step::Release(slots) => Action::Release(slots),
@@ -191,7 +192,7 @@ impl<'a> Run<'a> {
                     }
                 }
                 Action::Run(segment) => self.launch(*segment)?,
-                Action::Read { buffer, symbols } => self.read(*buffer, symbols)?,
+                Action::Read { buffer, dtype, symbols } => self.read(*buffer, *dtype, symbols)?,
                 Action::Bind(bindings) => {
                     let values: Vec<i64> = bindings.iter().map(|(_, value)| value.eval(&self.symbols)).collect();
                     for ((symbol, _), value) in bindings.iter().zip(values) {
@@ -250,19 +251,19 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn read(&mut self, buffer: Buffer, symbols: &[Symbol]) -> Result<()> {
-        let (mut words, address) = (vec![[0; 8]; symbols.len()], self.slot(buffer).address);
+    fn read(&mut self, buffer: Buffer, dtype: DType, symbols: &[Symbol]) -> Result<()> {
+        let (length, address) = (dtype.bytes(symbols.len() as u64) as usize, self.slot(buffer).address);
+        let mut bytes = vec![0; length];
         let place = if let Buffer::Input(index) = buffer { Some(self.inputs[index].place) } else { None };
         match place {
-            Some(Place::Host(data)) if data.len() >= words.len() * 8 => {
-                words.copy_from_slice(&data.as_chunks().0[..symbols.len()])
-            }
+            Some(Place::Host(data)) if data.len() >= length => bytes.copy_from_slice(&data[..length]),
             _ => {
-                self.lane.queue.download(words.as_flattened_mut(), address)?;
+                self.lane.queue.download(&mut bytes, address)?;
                 self.report.reads += 1;
             }
         }
-        for (symbol, value) in symbols.iter().zip(words.into_iter().map(i64::from_le_bytes)) {
+        let values = (0..).map_while(|index| Scalar::decode(dtype, &bytes, index)).map(Scalar::to_i64);
+        for (symbol, value) in symbols.iter().zip(values) {
             if value < 0 && !symbol.signed {
                 return Err(Error::Input(format!("a size computed from the inputs is negative: {value}")));
             }

@@ -153,7 +153,8 @@ impl Scheduler<'_> {
         let slots: Vec<usize> = node.outputs.iter().map(|&value| self.hold(value)).collect();
         match &node.op {
             Op::Read(symbols) => {
-                steps.push(Step::Read { buffer: self.buffers[&node.inputs[0]], symbols: symbols.clone() })
+                let (buffer, dtype) = (self.buffers[&node.inputs[0]], self.graph.tensor(node.inputs[0]).dtype);
+                steps.push(Step::Read { buffer, dtype, symbols: symbols.clone() });
             }
             Op::If { condition, symbols } => {
                 let mut branch = |side: usize| -> Result<Vec<Step>, Error> {

@@ -205,7 +205,7 @@ impl Builder {
         }
         if !self.0.borrow().block.read.contains_key(&tensor.id) {
             let symbols: Vec<Symbol> = (0..count).map(|_| self.symbol(true)).collect();
-            self.push(Op::Read(symbols.clone()), &[tensor.cast(DType::I64)], Vec::new(), Vec::new());
+            self.push(Op::Read(symbols.clone()), &[tensor], Vec::new(), Vec::new());
             self.0.borrow_mut().block.read.insert(tensor.id, symbols.into_iter().map(Expr::from).collect());
         }
         Ok(self.0.borrow().block.read[&tensor.id].clone())
