@@ -140,6 +140,10 @@ pub fn build(sh: &Shell, options: &Options) -> Result<()> {
             installation.add_file(file, folder.join(file.file_name().context("Cargo named no file")?))?;
         }
     }
+    let runner = root().join("tools").join("hip-onnx-runner");
+    for (folder, file) in [("bin", "gen_hip_onnx_runner_inputs.py"), ("etc", "only_init_config.json")] {
+        installation.add_copy(&runner.join(file), dirs.install().join(folder).join(file))?;
+    }
     installation.add_file(&onnxruntime, dirs.lib().join(library_name("onnxruntime")))?;
     match rocm {
         Rocm::Fetched(folder) => installation.add_link(&folder, dirs.lib().join("rocm"))?,

@@ -30,6 +30,11 @@ impl Installation {
         self.add(target, |path| fs::hard_link(&source, path).or_else(|_| fs::copy(&source, path).map(drop)))
     }
 
+    /// Installs a source file, as a copy, so that editing one leaves the other alone.
+    pub fn add_copy(&mut self, source: &Path, target: PathBuf) -> Result<()> {
+        self.add(target, |path| fs::copy(source, path).map(drop))
+    }
+
     pub fn add_text(&mut self, text: &str, target: PathBuf) -> Result<()> {
         self.add(target, |path| fs::write(path, text))
     }

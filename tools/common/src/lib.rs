@@ -1,0 +1,13 @@
+//! What the command-line tools share.
+
+pub mod cli;
+pub mod compare;
+pub mod dump;
+pub mod generate;
+pub mod model;
+mod npy;
+pub mod onnxruntime;
+mod protobuf;
+mod tensor;
+
+pub use tensor::{Dim, Element, InputSpec, Tensor};

@@ -1,0 +1,188 @@
+//! One session, from registering the provider to the dumps.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use hip_ep_device::Kind;
+use hip_ep_tools::Tensor;
+use hip_ep_tools::dump::{self, Role};
+use hip_ep_tools::model::Outline;
+use hip_ep_tools::onnxruntime::{self, Feeds, Outputs, Runtime, Session, SessionOptions};
+use serde_json::json;
+
+use crate::args::Args;
+use crate::bisect::Bisection;
+use crate::compare::{self, Tolerance};
+use crate::inputs;
+use crate::report::Report;
+
+pub fn run(args: &Args, model: &Path, report: &mut Report) -> Result<()> {
+    let stem = model.file_stem().unwrap_or_default().to_string_lossy();
+    let dump_folder = |role: &str| PathBuf::from(format!("{stem}{}_{role}_dump", if args.no_ep { "_cpu" } else { "" }));
+    let (dumps_inputs, dumps_outputs) = (args.dump_level & 1 != 0, args.dump_level & 2 != 0);
+    // Cleared first, so that a run that fails leaves no older outputs to be taken for its own.
+    if dumps_outputs && !args.no_run {
+        dump::clear(&dump_folder("o"), Role::Output)?;
+    }
+
+    // ONNX Runtime also reads its own .ort format, of which there is no outline.
+    let is_ort_format = model.extension().is_some_and(|extension| extension == "ort");
+    let outline = if is_ort_format { Outline::default() } else { Outline::read(model).context(CREATION)? };
+    let (runtime, options, device) = start(args, &stem, report)?;
+    for (name, size) in &args.free_dim {
+        report.line(format_args!("Free dimension '{name}' -> {size} (sizes the inputs; the graph stays dynamic)"));
+    }
+    report.line(format_args!("Loading model: {}", model.display()));
+    let clock = Instant::now();
+    let mut session = runtime.session(model, &options).context(CREATION)?;
+    let milliseconds = clock.elapsed().as_millis() as u64;
+    report.line(format_args!("Session created in {milliseconds} ms"));
+    report.set("session_ms", milliseconds);
+    let (input_count, output_count) = session.arity();
+    report.line(format_args!("Inputs: {input_count}  Outputs: {output_count}"));
+    if args.no_run {
+        return Ok(());
+    }
+
+    let inputs = inputs::obtain(args, &session.inputs().context("Cannot make the inputs")?, &outline, report)?;
+    report.set_tensors("inputs", &inputs);
+    if dumps_inputs {
+        for path in dump::write(&dump_folder("i"), Role::Input, &inputs)? {
+            report.line(format_args!("Dumped input tensor to {}", path.display()));
+        }
+    }
+    let feeds = Feeds::new(&inputs)?;
+    report.line("Running inference...");
+    let outputs = measure(args, &mut session, &feeds, device, report).context("Inference failed")?;
+    report.line(format_args!("OK - {} output tensor(s)", outputs.len()));
+    drop(session);
+
+    let needs_tensors = dumps_outputs || args.l2norm.is_some() || args.bisect;
+    let outputs = outputs.into_iter().filter(|(_, tensor)| needs_tensors || tensor.is_ok());
+    let outputs = tensors(outputs.collect())?;
+    report.set_tensors("outputs", &outputs);
+    if dumps_outputs {
+        for path in dump::write(&dump_folder("o"), Role::Output, &outputs)? {
+            report.line(format_args!("Dumped output tensor to {}", path.display()));
+        }
+    }
+    if args.l2norm.is_none() && !args.bisect {
+        return Ok(());
+    }
+
+    let cpu = SessionOptions { provider: None, ..options.clone() };
+    let reference = runtime.session(model, &cpu).and_then(|mut session| tensors(session.run(&feeds)?.0));
+    let reference = reference.context("The CPU provider, which is the reference, cannot run this model")?;
+    let tolerance = Tolerance::new(args.tolerance, &outline, &inputs);
+    let verdict = compare::outputs(&outputs, &reference, &tolerance, report);
+    if args.bisect {
+        let bisection =
+            Bisection { runtime: &runtime, options: &options, model, outline: &outline, feeds: &feeds, tolerance };
+        bisection.run(verdict.is_ok(), report)?;
+    }
+    verdict
+}
+
+const CREATION: &str = "Session creation failed";
+
+fn tensors(outputs: Outputs) -> Result<Vec<(String, Tensor)>> {
+    outputs.into_iter().map(|(name, tensor)| Ok((name, tensor.context("Cannot dump or compare")?))).collect()
+}
+
+/// Opens ONNX Runtime and, unless `-n` was given, the provider.
+fn start(args: &Args, stem: &str, report: &mut Report) -> Result<(Runtime, SessionOptions, Option<Kind>)> {
+    let optimization_level = Some(args.graph_opt_level).filter(|&level| level >= 0);
+    let options =
+        SessionOptions { allow_cpu_fallback: args.allow_cpu_fallback, optimization_level, ..Default::default() };
+    let announce_level = |report: &Report| {
+        optimization_level.inspect(|level| report.line(format_args!("Setting graph_optimization_level to {level}")))
+    };
+    if args.no_ep {
+        if args.dump_compiler_mlir {
+            eprintln!("Warning: --dump-compiler-mlir has no effect with -n, since nothing is compiled");
+        }
+        announce_level(report);
+        report.set("device", "cpu");
+        return Ok((Runtime::open()?, options, None));
+    }
+
+    let library = onnxruntime::provider_library()?;
+    let device = args.device.open().context("No devices found for EP: hipgpu")?;
+    let info = device.info();
+    report.set("device", info.kind.to_string());
+    report.set("arch", info.arch.as_str());
+    let runtime = Runtime::open()?;
+    report.line(format_args!("Registering EP: {}", library.display()));
+    let count = runtime.register(&library)?;
+    announce_level(report);
+    report.line(format_args!("Found {count} EP device(s)"));
+    Ok((runtime, SessionOptions { provider: Some(provider_options(args, stem)?), ..options }, Some(info.kind)))
+}
+
+/// From the environment, then `--provider-options`, then the dump flags; the later ones win.
+fn provider_options(args: &Args, stem: &str) -> Result<Vec<(String, String)>> {
+    let mut options = std::collections::BTreeMap::new();
+    let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
+    options.extend(variable("HIPDNN_EP_ARTIFACT_FORMAT").map(|format| ("artifact_format".to_owned(), format)));
+    options.extend(args.provider_options.iter().cloned());
+
+    let default = || Path::new(&variable("WORKSPACE").unwrap_or_default()).join("temp").join("mlir-dumps").join(stem);
+    let needs_default = args.dump_compiler_mlir && !options.contains_key("dump_dir");
+    if let Some(folder) = args.mlir_dump_dir.clone().or_else(|| needs_default.then(default)) {
+        fs::create_dir_all(&folder).with_context(|| format!("Cannot create directory {}", folder.display()))?;
+        options.insert("dump_dir".to_owned(), std::path::absolute(folder)?.to_string_lossy().into_owned());
+    }
+    if args.dump_compiler_mlir {
+        options.insert("dump_compiler_mlir".to_owned(), "1".to_owned());
+    }
+    Ok(options.into_iter().collect())
+}
+
+/// Runs as often as asked, reports the times, and gives the last outputs.
+fn measure(
+    args: &Args,
+    session: &mut Session,
+    feeds: &Feeds,
+    device: Option<Kind>,
+    report: &mut Report,
+) -> Result<Outputs> {
+    for _ in 0..args.warmup {
+        session.run(feeds)?;
+    }
+    let (mut outputs, mut times) = (Vec::new(), Vec::new());
+    for _ in 0..args.iterations {
+        let time;
+        (outputs, time) = session.run(feeds)?;
+        times.push(time);
+    }
+    times.sort_unstable();
+    let [min, p50, p90, p99, max] = [0, 50, 90, 99, 100].map(|percent| percentile(&times, percent).as_micros() as u64);
+    report.line(format_args!("Inference: {p50} us"));
+    let count = times.len();
+    if count > 1 {
+        let note = if device == Some(Kind::Sim) { " (the simulator's, not a GPU's)" } else { "" };
+        report.line(format_args!(
+            "Latency of {count} runs in us{note}: min {min}  p50 {p50}  p90 {p90}  p99 {p99}  max {max}"
+        ));
+    }
+    report.set("latency_us", json!({"runs": count, "min": min, "p50": p50, "p90": p90, "p99": p99, "max": max}));
+    Ok(outputs)
+}
+
+/// The smallest of `sorted` that at least `percent` of them do not exceed.
+fn percentile(sorted: &[Duration], percent: usize) -> Duration {
+    sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_by_nearest_rank() {
+        let times: Vec<_> = (1..=20).map(Duration::from_secs).collect();
+        assert_eq!([0, 50, 90, 99, 100].map(|percent| percentile(&times, percent).as_secs()), [1, 10, 18, 20, 20]);
+    }
+}
