@@ -30,9 +30,10 @@ def run_tool(
     env: dict[str, str | None] | None = None,
     stdin: str = "",
     status: int = 0,
+    install: Path = INSTALL,
 ) -> subprocess.CompletedProcess[str]:
     """Runs an installed tool and checks its exit status. In `env`, `None` unsets a variable."""
-    program = require(INSTALL / "bin" / (name + (".exe" if sys.platform == "win32" else "")), "build")
+    program = require(install / "bin" / (name + (".exe" if sys.platform == "win32" else "")), "build")
     variables = {**os.environ, "HIP_EP_SIM_STATS": None, **(env or {})}
     done = subprocess.run(
         [program, *map(str, arguments)],
