@@ -8,6 +8,7 @@ import argparse
 import copy
 import dataclasses
 import functools
+import importlib
 import io
 import json
 import os
@@ -90,7 +91,9 @@ def torch_runs(module: torch.nn.Module, inputs: Inputs, graph: bool, compiled: b
 
     if compiled:
         torch.compiler.reset()
-    call = torch.compile(forward, dynamic=False, options={"freezing": True}) if compiled else forward
+        # Set for the process: as an option of one compilation it comes too late, after tracing.
+        importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
+    call = torch.compile(forward, dynamic=False) if compiled else forward
     hosts = [torch.from_numpy(array) for array in inputs.values()]
     resident = [host.to(where, copy=True) for host in hosts]
     compute = capture(lambda: call(*resident)) if graph else lambda: call(*resident)
@@ -251,7 +254,7 @@ def main() -> int:
     about = device.ep_metadata
     peer = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     machine = (
-        f"hip-ep on {about['name']} ({about['arch']}) through ONNX Runtime {ort.__version__}, "
+        f"hip-ep on {about['name']}, compiled for {about['arch']}, through ONNX Runtime {ort.__version__}, "
         f"{'dynamic' if args.dynamic else 'fixed'} shapes; PyTorch {torch.__version__} on {peer}."
     )
     print(f"\n{machine}\nMedians. In brackets, our speed over PyTorch's.")

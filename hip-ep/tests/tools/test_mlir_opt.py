@@ -15,6 +15,7 @@ def llvm_mlir_opt(text):
     program = os.environ.get("MLIR_OPT") or shutil.which("mlir-opt-22")
     assert program, "LLVM's mlir-opt-22 is missing; `cargo xtask test` fetches it, or set MLIR_OPT"
     command = [program, "--allow-unregistered-dialect", "--split-input-file"]
+    command += ["--mlir-print-debuginfo", "--mlir-print-local-scope"]
     done = subprocess.run(command, input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -51,8 +52,9 @@ def test_llvm_reads_the_providers_dumps(tmp_path):
 def test_windows_text_reads_like_clean_text(tmp_path):
     for sample in [*SAMPLES, ROOT / "lit/tests/text/errors.mlir"]:
         (tmp_path / "w.mlir").write_bytes(b"\xef\xbb\xbf" + sample.read_bytes().replace(b"\n", b"\r\n"))
+        shutil.copy(sample, tmp_path / "c.mlir")
         flags = ["--split-input-file", "--verify-diagnostics"]
-        windows, clean = (run_tool("hip-mlir-opt", path, *flags) for path in (tmp_path / "w.mlir", sample))
+        windows, clean = (run_tool("hip-mlir-opt", tmp_path / name, *flags) for name in ("w.mlir", "c.mlir"))
         assert windows.stdout == clean.stdout
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import F16, F32, INSTALL, Graph, run_tool
+from harness import F32, INSTALL, Graph, cpu_session, run_tool
 from harness.install import provider_library
 
 NO_DEVICE = {"HIP_EP_DEVICE": None}
@@ -87,13 +87,13 @@ def test_l_compares_with_the_cpu(runner, model):
 
 
 def test_l_fails_on_infinity_that_only_one_side_has(runner, tmp_path):
-    # We compute half floats in float32 between operators. The CPU provider rounds at an output, where 4e8 overflows.
-    g = Graph()
-    square = g.Mul(*[g.input(F16, [4], name="x")] * 2)
-    g.output(g.Sqrt(square), square).save(tmp_path / "m.onnx")
-    np.save(tmp_path / "x.npy", np.full(4, 20000, F16))
-    report = json.loads(runner("-m", "m.onnx", "-i", ".", "-L", "--json", status=1).stdout)
-    assert [entry["non_finite_mismatches"] for entry in report["comparison"]] == [4, 0]
+    # Dividing by the distance from the CPU's Erf gives infinity there, and a finite value where ours rounds otherwise.
+    x = np.linspace(0.1, 2, 500, dtype=F32)
+    np.save(tmp_path / "x.npy", x)
+    probe, g = Graph(), Graph()
+    (erf,) = cpu_session(probe.output(probe.Erf(probe.input(F32, [500], name="x")))).run(None, {"x": x})
+    g.output(g.Reciprocal(g.Sub(g.Erf(g.input(F32, [500], name="x")), erf))).save(tmp_path / "m.onnx")
+    assert "on one side only: MISMATCH" in runner("-m", "m.onnx", "-i", ".", "-L", status=1).stdout
 
 
 def test_bisect_names_the_first_node_that_departs(runner, model):

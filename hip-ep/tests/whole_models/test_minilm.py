@@ -51,7 +51,10 @@ def kernels(tmp_path_factory):
     (folder / "mlir_bytecode_dump.mlir").unlink()
     bodies = re.findall(r'"hip\.kernel"\(.*?\n(.*?)"hip\.yield"', fused.read_text(), re.DOTALL)
     return [
-        (Counter(re.findall(r'"hip\.(\w+)"', body) + re.findall(r'fn = "(\w+)"', body)), set(re.findall(r'loc\("(.*?)"\)', body)))
+        (
+            Counter(re.findall(r'"hip\.(\w+)"', body) + re.findall(r'fn = "(\w+)"', body)),
+            set(re.findall(r'loc\("(.*?)"\)', body)),
+        )
         for body in bodies
     ]
 

@@ -7,7 +7,7 @@
 // CHECK: "hip.kernel"
 // CHECK: fn = "exp"
 // CHECK: kernel {{.+}} for gfx
-// CHECK: __global__
+// CHECK: op_exp
 
 // The passes of ROCm hip-ep's scripts.
 // RUN: hip-mlir-opt %s --allow-unregistered-dialect --onnx-dialect=stub --simplify-onnx --onnx-loop-outline \

@@ -133,7 +133,7 @@ func.func @main_graph(%x: tensor<4xf32>) {
 func.func @main_graph(%x: tensor<4xf32>) {
   // expected-error @+1 {{'reshape' cannot change the number of elements}}
   %0 = "hip.reshape"(%x) : (tensor<4xf32>) -> tensor<5xf32>
-  // expected-error @+1 {{'read' needs one int64 element for each symbol}}
+  // expected-error @+1 {{'read' needs one integer}}
   "hip.read"(%x) {symbols = "s0"} : (tensor<4xf32>) -> ()
   return
 }

@@ -64,7 +64,7 @@ module @named attributes {producer = "test"} {
 // CHECK-NEXT: dense<18446744073709551615> : tensor<ui64>
 // CHECK-NEXT: dense<> : tensor<0x3xi32>
 // CHECK-NEXT: dense<255> : tensor<32768x32768xui8>
-// CHECK-NEXT: {location = "weights.bin", offset = 64, size = 32} : () -> tensor<8xf32>
+// CHECK-NEXT: text{{.}}weights.bin", offset = 64, size = 32} : () -> tensor<8xf32>
 // CHECK-NEXT: "onnx.ConstantOfShape"(%arg0) {value = dense<1.0> : tensor<1xf32>}
 func.func @main_graph(%shape: tensor<1xi64>) attributes {onnx.graph.name = "constants"} {
   %0 = "onnx.Constant"() {value = dense<[[1, -2], [3, 9007199254740993]]> : tensor<2x2xi64>} : () -> tensor<2x2xi64>

@@ -174,7 +174,9 @@ impl<'a> Driver<'a> {
     fn process(&mut self, text: &str) -> Result<String, Vec<Diagnostic>> {
         let args = self.args;
         let print = if args.elide_weights { mlir::print_elided } else { mlir::print };
-        let folder = args.input.parent().unwrap_or(Path::new(""));
+        // Absolute, so that the output finds its external constants from any folder.
+        let input = std::path::absolute(&args.input).unwrap_or_default();
+        let folder = input.parent().unwrap_or(Path::new(""));
         let (mut graph, map) = mlir::parse_in(text, folder).map_err(|error| error.0)?;
         let mut kernels = String::new();
         for step in &self.steps {
