@@ -4,6 +4,7 @@
 //! Every call may come from any thread, and leaves that thread's current device or context as it found it.
 #![allow(unsafe_code)]
 
+pub mod code_object;
 pub mod compile;
 mod discover;
 mod driver;

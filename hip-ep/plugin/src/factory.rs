@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use hip_ep_device::compile::is_on;
 use hip_ep_device::{Choice, Device, Kind, Space, discover};
 
+use crate::context;
 use crate::memory::{Allocator, DataTransfer, MemoryInfo};
 use crate::ort::sys::{self, OrtAllocator, OrtDataTransferImpl, OrtEp, OrtEpDevice, OrtEpFactory, OrtHardwareDevice};
 use crate::ort::sys::{OrtKeyValuePairs, OrtLogger, OrtMemoryDevice, OrtMemoryInfo, OrtSessionOptions, OrtStatus};
@@ -96,6 +97,7 @@ impl Factory {
             CreateAllocator: Some(create_allocator),
             ReleaseAllocator: Some(release_allocator),
             CreateDataTransfer: Some(create_data_transfer),
+            ValidateCompiledModelCompatibilityInfo: Some(validate_compatibility),
             IsStreamAware: Some(is_stream_aware),
             CreateSyncStreamForDevice: Some(create_stream),
             ..OrtEpFactory::default()
@@ -258,6 +260,25 @@ unsafe extern "C" fn create_provider(
         raw!(ReleaseKeyValuePairs(pairs));
         let session = Session::new(device.clone(), &factory.name.to_string_lossy(), &entries, Logger::new(logger))?;
         *provider = Provider::create(factory.name.clone(), session);
+        Ok(())
+    })
+}
+
+/// ORT names the devices only by their hardware, so the answer is the worst over all of ours.
+unsafe extern "C" fn validate_compatibility(
+    this: *mut OrtEpFactory,
+    _hardware: *const *const OrtHardwareDevice,
+    _count: usize,
+    info: *const c_char,
+    answer: *mut sys::OrtCompiledModelCompatibility,
+) -> *mut OrtStatus {
+    // SAFETY: ORT passes the factory that we made, a C string, and room for the result.
+    let (factory, info, answer) = unsafe { (Factory::of(this), ort::text(info), &mut *answer) };
+    guard(|| {
+        *answer = sys::OrtCompiledModelCompatibility_EP_NOT_APPLICABLE;
+        for device in factory.devices()?.all()? {
+            *answer = context::judge(&info, &hip_ep_runtime::target_of(device)?).max(*answer);
+        }
         Ok(())
     })
 }

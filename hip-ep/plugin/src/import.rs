@@ -1,10 +1,12 @@
 //! Translates ORT's graph into ours. Weights are referenced where they lie, in a file or in ORT's memory.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use hip_ep_ir::{Blob, Block, DType, Data, Graph, Node, OnnxOp, Op, TensorType, Type, ValueId};
+use hip_ep_program::artifact::is_inside_folder;
 
+use crate::context;
 use crate::ort::graph::{self as ort, Declared};
 use crate::ort::{Result, slice};
 
@@ -99,7 +101,9 @@ impl<'g> Importer<'g> {
             regions.push(self.block(subgraph, &subgraph.inputs()?, &subgraph.outputs()?)?.block);
         }
         let mut attributes = BTreeMap::new();
-        for attribute in node.attributes()?.into_iter().flatten() {
+        // A context's payload is large, and is read when it is loaded.
+        let is_context = context::is_ours(node)?;
+        for attribute in node.attributes()?.into_iter().flatten().filter(|_| !is_context) {
             if let Some(value) = attribute.value()? {
                 attributes.insert(attribute.name()?, value);
             }
@@ -188,6 +192,6 @@ impl<'g> Importer<'g> {
 
 /// Whether `file` stays within `folder` and has at least `length` bytes.
 fn holds(folder: &Path, file: &Path, length: u64) -> bool {
-    file.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    is_inside_folder(file)
         && folder.join(file).metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() >= length)
 }

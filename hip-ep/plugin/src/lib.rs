@@ -7,6 +7,7 @@
 
 mod compute;
 mod config;
+mod context;
 mod dump;
 mod factory;
 mod import;

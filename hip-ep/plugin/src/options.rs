@@ -20,7 +20,6 @@ pub struct Options {
     pub kernels: compile::Options,
     /// The passes to run in place of the built-in ones.
     pub pipeline: Option<Vec<String>>,
-    #[expect(dead_code)]
     pub context: ContextOptions,
     pub dumps: DumpOptions,
     pub logs: LogOptions,
@@ -28,7 +27,6 @@ pub struct Options {
 
 /// What ORT's EPContext export should hold.
 #[derive(Debug)]
-#[expect(dead_code)]
 pub struct ContextOptions {
     pub export: bool,
     pub embed: bool,

@@ -14,6 +14,7 @@ use crate::session::Session;
 pub struct Provider {
     table: OrtEp,
     name: CString,
+    compatibility: CString,
     session: Mutex<Session>,
 }
 
@@ -26,9 +27,11 @@ impl Provider {
             Compile: Some(compile),
             ReleaseNodeComputeInfos: Some(release_computes),
             IsConcurrentRunSupported: Some(is_concurrent),
+            GetCompiledModelCompatibilityInfo: Some(get_compatibility),
             ..OrtEp::default()
         };
-        Box::into_raw(Box::new(Provider { table, name, session: Mutex::new(session) })).cast()
+        let compatibility = ort::c_string(&session.compatibility());
+        Box::into_raw(Box::new(Provider { table, name, compatibility, session: Mutex::new(session) })).cast()
     }
 
     /// # Safety
@@ -42,6 +45,11 @@ impl Provider {
 unsafe extern "C" fn get_name(this: *const OrtEp) -> *const c_char {
     // SAFETY: ORT passes the provider that we made.
     unsafe { &*this.cast::<Provider>() }.name.as_ptr()
+}
+
+unsafe extern "C" fn get_compatibility(this: *mut OrtEp, _: *const OrtGraph) -> *const c_char {
+    // SAFETY: ORT passes the provider that we made.
+    unsafe { &*this.cast::<Provider>() }.compatibility.as_ptr()
 }
 
 unsafe extern "C" fn is_concurrent(_: *mut OrtEp, answer: *mut bool) -> *mut OrtStatus {
@@ -74,14 +82,17 @@ unsafe extern "C" fn compile(
     fused: *mut *const OrtNode,
     count: usize,
     computes: *mut *mut OrtNodeComputeInfo,
-    _contexts: *mut *mut OrtNode,
+    contexts: *mut *mut OrtNode,
 ) -> *mut OrtStatus {
     // SAFETY: ORT passes the provider that we made, `count` graphs and nodes that are live during the call, and room for
     // as many results.
     guard(|| unsafe {
         let parts = slice(graphs, count).iter().zip(slice(fused, count));
         let parts: Vec<_> = parts.map(|(&graph, &node)| (View::new(graph), View::new(node))).collect();
-        let compiled = Provider::session(this).compile(&parts)?;
+        let (compiled, exported) = Provider::session(this).compile(&parts)?;
+        for (place, node) in slice_mut(contexts, exported.len()).iter_mut().zip(exported) {
+            *place = node.into_raw();
+        }
         for (place, compute) in slice_mut(computes, count).iter_mut().zip(compiled) {
             *place = Box::into_raw(Box::new(compute)).cast();
         }

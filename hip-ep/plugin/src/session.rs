@@ -7,10 +7,12 @@ use std::time::Instant;
 use hip_ep_compiler::{Partition, partition};
 use hip_ep_device::Device;
 use hip_ep_ir::{Op, mlir};
-use hip_ep_program::{Port, Target};
+use hip_ep_program::artifact::{self, Artifact, Build, Selection};
+use hip_ep_program::{Program, Target};
 use hip_ep_runtime::{Executable, Mode};
 
 use crate::compute::Compute;
+use crate::context::{self, NewNode};
 use crate::dump;
 use crate::import::{Imported, import};
 use crate::options::Options;
@@ -76,10 +78,14 @@ impl Session {
         if !self.options.compiles {
             return Ok(Vec::new());
         }
-        let mut taken = HashSet::new();
+        let (mut taken, mut contexts) = (HashSet::new(), Vec::new());
         for (position, node) in origins.iter().enumerate() {
-            if node.map(Node::assigned_provider).transpose()?.is_some_and(|provider| !provider.is_empty()) {
+            let Some(node) = *node else { continue };
+            if !node.assigned_provider()?.is_empty() {
                 taken.insert(position);
+            } else if context::is_ours(node)? {
+                taken.insert(position);
+                contexts.push(vec![node]);
             }
         }
         let Partition { parts, declined } = on_large_stack(|| Ok(partition(&graph, &taken)))?;
@@ -115,36 +121,93 @@ impl Session {
         }
         let claimed: usize = parts.iter().map(Vec::len).sum();
         self.debug(format_args!("claimed {claimed} nodes in {} partitions, declined {}", parts.len(), declined.len()));
-        Ok(parts.iter().map(|part| part.iter().filter_map(|&position| origins[position]).collect()).collect())
+        Ok(parts
+            .iter()
+            .map(|part| part.iter().filter_map(|&position| origins[position]).collect())
+            .chain(contexts)
+            .collect())
     }
 
-    /// Compiles and loads each graph, which the node beside it will stand for.
-    pub fn compile(&mut self, parts: &[(Graph<'_>, Node<'_>)]) -> Result<Vec<Compute>> {
+    /// Compiles and loads each graph, which the node beside it will stand for. When the session is being exported, it
+    /// also gives an EPContext node for each.
+    pub fn compile(&mut self, parts: &[(Graph<'_>, Node<'_>)]) -> Result<(Vec<Compute>, Vec<NewNode>)> {
         if let Some(failure) = self.failure.take() {
             return Err(failure);
         }
-        parts.iter().enumerate().map(|(number, &(graph, fused))| self.compile_part(number, graph, fused)).collect()
+        let Some((first, _)) = parts.first() else { return Ok(Default::default()) };
+        let (model, options) = (first.model_path()?, &self.options.context);
+        let mut reader = context::Reader::new(&model, options);
+        let (mut computes, mut exported) = (Vec::new(), Artifact::default());
+        for (number, &(source, fused)) in parts.iter().enumerate() {
+            // The program's ports are those of this node, in order.
+            let mut ports = fused;
+            let selection = match source.nodes()?[..] {
+                [node] if context::is_ours(node)? => {
+                    ports = node;
+                    self.timed("read context", || reader.read(node, &self.target))?
+                }
+                // SAFETY: nothing that we keep refers to the graph's constants: loading and exporting copy them.
+                _ => Selection::Graph(
+                    self.timed("import", || unsafe { import(source, &fused.inputs()?, &fused.outputs()?) })?.graph,
+                ),
+            };
+            let graph = match &selection {
+                Selection::Graph(graph) if options.export && !options.native => Some(graph.clone()),
+                _ => None,
+            };
+            let (program, code) = self.finish(selection, number)?;
+            if options.export {
+                let build = Build { program: program.clone(), code: Some(code.clone()) };
+                exported.partitions.push(artifact::Partition {
+                    name: format!("{}{}", options.prefix, fused.name()?),
+                    graph,
+                    builds: vec![build],
+                });
+            }
+            let executable = self.timed("load", || Ok(Executable::load(&self.device, program, &code)?))?;
+            computes.push(self.bind(executable, ports, fused)?);
+        }
+        let fused: Vec<_> = parts.iter().map(|&(_, node)| node).collect();
+        let nodes =
+            options.export.then(|| self.timed("write context", || context::export(exported, &fused, &model, options)));
+        Ok((computes, nodes.transpose()?.unwrap_or_default()))
     }
 
-    fn compile_part(&self, number: usize, source: Graph<'_>, fused: Node<'_>) -> Result<Compute> {
-        // SAFETY: the graph's constants move into the program, and loading that drops them.
-        let graph = self.timed("import", || unsafe { import(source, &fused.inputs()?, &fused.outputs()?) })?.graph;
-        let options = hip_ep_compiler::Options { target: self.target.clone(), passes: self.options.pipeline.clone() };
-        let dumps = &self.options.dumps;
-        let program =
-            self.timed("compile graph", || on_large_stack(|| dump::compile(graph, &options, dumps, number)))?;
+    /// Does whatever compiling is left to do.
+    fn finish(&self, selection: Selection, number: usize) -> Result<(Program, Vec<Arc<[u8]>>)> {
+        let program = match selection {
+            Selection::Build(Build { program, code: Some(code) }) => return Ok((program, code)),
+            Selection::Build(Build { program, code: None }) => program,
+            Selection::Graph(graph) => {
+                let options =
+                    hip_ep_compiler::Options { target: self.target.clone(), passes: self.options.pipeline.clone() };
+                let dumps = &self.options.dumps;
+                self.timed("compile graph", || on_large_stack(|| dump::compile(graph, &options, dumps, number)))?
+            }
+        };
         let compiled =
             self.timed("compile kernels", || Ok(hip_ep_runtime::compile_kernels(&program, &self.options.kernels)?))?;
         let launches: usize = program.segments().map(|segment| segment.launches.len()).sum();
         self.debug(format_args!("launches={launches} kernels={} compiled={}", compiled.code.len(), compiled.misses));
-        let executable = self.timed("load", || Ok(Executable::load(&self.device, program, &compiled.code)?))?;
-        self.bind(executable, fused)
+        Ok((program, compiled.code))
     }
 
-    /// Connects a program's ports to the fused node's, by name.
-    fn bind(&self, executable: Executable, fused: Node<'_>) -> Result<Compute> {
-        let inputs = positions(executable.inputs(), &fused.inputs()?)?;
-        let outputs = positions(executable.outputs(), &fused.outputs()?)?;
+    /// What ORT stores in an exported model, for [`context::judge`].
+    pub fn compatibility(&self) -> String {
+        context::compatibility(&self.target, self.options.context.native)
+    }
+
+    /// Connects a program, whose ports are those of `node`, to the fused node.
+    fn bind(&self, executable: Executable, node: Node<'_>, fused: Node<'_>) -> Result<Compute> {
+        let inputs = positions(&node.inputs()?, &fused.inputs()?)?;
+        let outputs = positions(&node.outputs()?, &fused.outputs()?)?;
+        if (inputs.len(), outputs.len()) != (executable.inputs().len(), executable.outputs().len()) {
+            return Err(format!(
+                "node '{}' does not have the inputs and outputs that it was compiled with",
+                node.name()?
+            )
+            .into());
+        }
         let mode = match (self.options.logs.perf, self.options.graph_replay) {
             (true, _) => Mode::Profile,
             (false, true) => Mode::Replay,
@@ -169,16 +232,20 @@ impl Session {
     }
 }
 
-/// For each port, the position of the value with its name.
-fn positions(ports: &[Port], values: &[Option<Value<'_>>]) -> Result<Vec<usize>> {
+/// The position of each of the `wanted` values in `values`. Constants, which are compiled in, are left out.
+fn positions(wanted: &[Option<Value<'_>>], values: &[Option<Value<'_>>]) -> Result<Vec<usize>> {
     let mut by_name = HashMap::new();
     for (position, value) in values.iter().enumerate() {
         by_name.insert(value.map(Value::name).transpose()?, position);
     }
-    let find = |port: &Port| {
-        by_name.get(&Some(port.name.clone())).copied().ok_or_else(|| format!("the node lacks '{}'", port.name).into())
-    };
-    ports.iter().map(find).collect()
+    let mut positions = Vec::new();
+    for &value in wanted.iter().flatten() {
+        let name = value.name()?;
+        if !value.is_constant()? {
+            positions.push(*by_name.get(&Some(name.clone())).ok_or_else(|| format!("the fused node lacks '{name}'"))?);
+        }
+    }
+    Ok(positions)
 }
 
 /// Runs compiler work on a thread of our own: it recurses, and a host's thread may have little stack.

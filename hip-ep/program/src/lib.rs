@@ -1,6 +1,7 @@
 //! What the compiler hands the runtime, and its file format.
 
 mod arena;
+pub mod artifact;
 mod model;
 mod target;
 mod validate;

@@ -104,6 +104,15 @@ impl<'g> Node<'g> {
         Ok(u32::try_from(unsafe { get!(Node_GetSinceVersion(self.0)) }?).ok())
     }
 
+    pub fn attribute(self, name: &str) -> Result<Option<Attr<'g>>> {
+        for attribute in self.attributes()?.into_iter().flatten() {
+            if attribute.name()? == name {
+                return Ok(Some(attribute));
+            }
+        }
+        Ok(None)
+    }
+
     /// The graph attributes, each with its name.
     pub fn subgraphs(self) -> Result<Vec<(String, Graph<'g>)>> {
         // SAFETY: the view is live, and both arrays have the length that ORT gave.
@@ -215,7 +224,6 @@ impl Attr<'_> {
     }
 
     /// A string attribute's bytes, which need not be text.
-    #[expect(dead_code)]
     pub fn bytes(self) -> Result<Vec<u8>> {
         self.read(sys::ORT_OP_ATTR_STRING)
     }
