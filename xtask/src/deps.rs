@@ -90,7 +90,8 @@ pub fn system_python(sh: &Shell) -> Result<PathBuf> {
         .context("Python 3.11 or later is needed, and there is none on the PATH")
 }
 
-fn conda(sh: &Shell, name: &str) -> Result<PathBuf> {
+/// The folder of the packages in `xtask/deps/<name>.conda.txt`.
+pub fn conda(sh: &Shell, name: &str) -> Result<PathBuf> {
     let python = python(sh, &[])?;
     let prefix = deps().join(name);
     once(&prefix, &format!("{name}.conda.txt"), |path| {

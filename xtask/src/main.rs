@@ -1,6 +1,7 @@
 //! The build driver: `cargo xtask <command>`, with a module for each command.
 
 mod arch;
+mod bindings;
 mod build;
 mod deps;
 mod doctor;
@@ -39,6 +40,8 @@ enum Command {
     Bench(run::BenchArgs),
     /// Say what was found on this machine, and how to mend what was not
     Doctor(layout::Dirs),
+    /// Regenerate the plugin's bindings to ONNX Runtime's C API
+    Bindings(bindings::Args),
 }
 
 fn main() -> ExitCode {
@@ -64,5 +67,6 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Models(args) => models::run(sh, &args),
         Command::Bench(args) => run::bench(sh, &args),
         Command::Doctor(dirs) => doctor::run(sh, &dirs),
+        Command::Bindings(args) => bindings::run(sh, &args),
     }
 }

@@ -89,7 +89,8 @@ struct Listing<'a> {
 unsafe extern "C" fn read(from: u64, to: *mut u8, size: u64, listing: *mut c_void) -> u64 {
     // SAFETY: comgr passes back our listing, and a buffer of `size` bytes.
     unsafe {
-        let listing = &*listing.cast::<Listing<'_>>(); let code = listing.code.get(from as usize..).unwrap_or_default();
+        let listing = &*listing.cast::<Listing<'_>>();
+        let code = listing.code.get(from as usize..).unwrap_or_default();
         let count = code.len().min(size as usize);
         to.copy_from_nonoverlapping(code.as_ptr(), count);
         count as u64

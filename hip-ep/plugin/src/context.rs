@@ -108,7 +108,7 @@ pub fn export(artifact: Artifact, fused: &[Node<'_>], model: &Path, options: &Co
             NewAttribute::string(c"source", SOURCE.as_bytes())?,
             NewAttribute::string(c"ep_sdk_version", concat!("hip-ep ", env!("CARGO_PKG_VERSION")).as_bytes())?,
         ];
-        NewNode::new(&name, fused, attributes)
+        NewNode::new(fused, attributes)
     };
     artifact.partitions.into_iter().zip(fused).map(node).collect()
 }
@@ -162,7 +162,8 @@ impl Drop for NewAttribute {
 pub struct NewNode(*mut OrtNode);
 
 impl NewNode {
-    fn new(name: &str, fused: Node<'_>, mut attributes: Vec<NewAttribute>) -> Result<NewNode> {
+    /// ORT finds the node that this replaces by its name.
+    fn new(fused: Node<'_>, mut attributes: Vec<NewAttribute>) -> Result<NewNode> {
         let names = |values: Vec<Option<Value<'_>>>| {
             values.into_iter().flatten().map(|value| Ok(c_string(&value.name()?))).collect::<Result<Vec<_>>>()
         };
@@ -178,7 +179,7 @@ impl NewNode {
                 CreateNode(
                     c"EPContext".as_ptr(),
                     c"com.microsoft".as_ptr(),
-                    c_string(name).as_ptr(),
+                    c_string(&fused.name()?).as_ptr(),
                     inputs.as_ptr(),
                     inputs.len(),
                     outputs.as_ptr(),

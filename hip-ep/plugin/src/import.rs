@@ -164,17 +164,20 @@ impl<'g> Importer<'g> {
         if let Some(&id) = outer.filter(|_| !is_own_constant) {
             return Ok(id);
         }
-        let (ty, data) = self.constant(value)?;
+        let declared = self.declared_type(value)?;
+        if let Type::Foreign(_) = declared {
+            // It has no form as a constant. As an input it still says why its users are declined.
+            let id = self.add(name, declared);
+            self.scopes[0].block.arguments.push(id);
+            return Ok(id);
+        }
+        let (ty, data) = self.constant(value, declared)?;
         let id = self.add(name, ty);
         self.push(Node::new(Op::Constant(data), [], [id]), None);
         Ok(id)
     }
 
-    fn constant(&mut self, value: ort::Value<'g>) -> Result<(Type, Data)> {
-        let declared = self.declared_type(value)?;
-        if let Type::Foreign(_) = declared {
-            return Ok((declared, Data::from_vec(Vec::new())));
-        }
+    fn constant(&self, value: ort::Value<'g>, declared: Type) -> Result<(Type, Data)> {
         // Reading the file ourselves keeps it out of the process's memory. Any case that is not plain is ORT's to judge.
         if let (Some((file, offset, length)), Some(folder), Some(ty)) =
             (value.external()?, &self.folder, declared.as_tensor())

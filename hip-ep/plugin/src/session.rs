@@ -54,6 +54,7 @@ impl Session {
         if graph.is_nested()? {
             return Ok(Vec::new());
         }
+        self.failure = None;
         let nodes = graph.nodes()?;
         let is_free = |node: &Node<'_>| node.assigned_provider().is_ok_and(|provider| provider.is_empty());
         ort::catch(|| self.timed("partition", || self.divide(graph))).or_else(|error| {
@@ -76,7 +77,10 @@ impl Session {
             dump::write(path, &mlir::print(&graph), false)?;
         }
         if !self.options.compiles {
-            return Ok(Vec::new());
+            return match self.options.strict && !graph.body.nodes.iter().any(may_be_function) {
+                true => Err("the config file's target only dumps the graph, so the session needs CPU fallback".into()),
+                false => Ok(Vec::new()),
+            };
         }
         let (mut taken, mut contexts) = (HashSet::new(), Vec::new());
         for (position, node) in origins.iter().enumerate() {
@@ -94,14 +98,8 @@ impl Session {
             let node = &graph.body.nodes[*position];
             format!("node '{}' ({}): {reason}", node.label, node.op.name())
         };
-        // ORT expands the calls of a model's own functions that nobody claims, and then asks again.
-        let may_be_function = |(position, _): &(usize, String)| match &graph.body.nodes[*position].op {
-            Op::Onnx(op) => {
-                !op.domain.is_empty() && !["com.microsoft", "ai.onnx"].iter().any(|known| op.domain.starts_with(known))
-            }
-            _ => false,
-        };
-        if let Some(first) = declined.first().filter(|_| self.options.strict && !declined.iter().any(may_be_function)) {
+        let may_expand = declined.iter().any(|(position, _)| may_be_function(&graph.body.nodes[*position]));
+        if let Some(first) = declined.first().filter(|_| self.options.strict && !may_expand) {
             let others = if declined.len() > 1 {
                 format!(" ({} nodes are declined in all)", declined.len())
             } else {
@@ -230,6 +228,14 @@ impl Session {
             note(format_args!("[hip-ep] {message}"));
         }
     }
+}
+
+/// Whether a node may call one of the model's own functions. ORT expands such a call if nobody claims it, and then asks
+/// again, so it is no reason to fail yet.
+fn may_be_function(node: &hip_ep_ir::Node) -> bool {
+    let is_standard =
+        |domain: &str| domain.is_empty() || domain.starts_with("com.microsoft") || domain.starts_with("ai.onnx");
+    matches!(&node.op, Op::Onnx(op) if !is_standard(&op.domain))
 }
 
 /// The position of each of the `wanted` values in `values`. Constants, which are compiled in, are left out.

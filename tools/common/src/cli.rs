@@ -16,6 +16,45 @@ pub fn parse<T: clap::Parser>(arguments: impl IntoIterator<Item = OsString>) -> 
     })
 }
 
+/// As [`parse`] for a tool with one positional argument, but leaves out unknown flags with a warning, and with them
+/// the words that follow them once that argument has been given.
+pub fn parse_leniently<T: clap::Parser>() -> T {
+    let mut command = T::command();
+    command.build();
+    let mut arguments = std::env::args_os();
+    let (mut kept, mut ignored): (Vec<_>, Vec<_>) = (arguments.next().into_iter().collect(), Vec::new());
+    let (mut has_positional, mut after_unknown) = (false, false);
+    while let Some(argument) = arguments.next() {
+        let text = argument.to_string_lossy().into_owned();
+        let is_named = |flag: &&clap::Arg| match text.strip_prefix("--") {
+            Some(long) => flag
+                .get_long()
+                .into_iter()
+                .chain(flag.get_all_aliases().unwrap_or_default())
+                .any(|name| long.split('=').next() == Some(name)),
+            None => flag.get_short().is_some_and(|short| text.starts_with(&format!("-{short}"))),
+        };
+        let known = command.get_arguments().find(is_named);
+        let is_flag = text.len() > 1 && text.starts_with('-');
+        after_unknown = known.is_none() && (is_flag || (after_unknown && has_positional));
+        if text == "--" {
+            kept.extend([argument].into_iter().chain(arguments.by_ref()));
+        } else if after_unknown {
+            ignored.push(text);
+        } else {
+            has_positional |= !is_flag;
+            let has_value = if text.starts_with("--") { text.contains('=') } else { text.len() > 2 };
+            let needs_value = known.is_some_and(|flag| flag.get_action().takes_values()) && !has_value;
+            kept.push(argument);
+            kept.extend(arguments.by_ref().take(needs_value.into()));
+        }
+    }
+    if !ignored.is_empty() {
+        eprintln!("warning: ignoring {}", ignored.join(" "));
+    }
+    parse(kept)
+}
+
 /// Prints an error after `prefix`, with its causes on the same line.
 pub fn finish(prefix: &str, result: Result<()>) -> ExitCode {
     match result {

@@ -2,8 +2,10 @@
 
 pub mod cli;
 pub mod compare;
+pub mod context;
 pub mod dump;
 pub mod generate;
+pub mod graph;
 pub mod model;
 mod npy;
 pub mod onnxruntime;

@@ -1,0 +1,106 @@
+"""Device tensors and IO binding."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+from harness import F16, F32, I64, Graph, assert_close, cpu_session, provider_session, random_inputs
+from harness.samples import perceptron
+from harness.sessions import provider_device
+
+AMD = 0x1002
+
+
+def on_device(array):
+    provider_device()
+    return ort.OrtValue.ortvalue_from_numpy(array, "gpu", 0, vendor_id=AMD)
+
+
+def empty_on_device(shape, dtype):
+    provider_device()
+    return ort.OrtValue.ortvalue_from_shape_and_type(shape, dtype, "gpu", 0, vendor_id=AMD)
+
+
+def test_the_device_describes_itself():
+    device = provider_device()
+    assert (device.ep_vendor, device.device.vendor_id, device.ep_metadata["version"]) == ("AMD", AMD, "0.1.0")
+    assert device.memory_info(ort.OrtDeviceMemoryType.DEFAULT).name == "Hip"
+    assert device.memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE).name == "HipPinned"
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000, 700_000])
+def test_a_tensor_survives_the_round_trip(count):
+    array = np.random.default_rng(count).standard_normal(count).astype(F32)
+    np.testing.assert_array_equal(on_device(array).numpy(), array)
+
+
+def test_bound_tensors_stay_on_the_device():
+    model = perceptron()
+    session, cpu = provider_session(model), cpu_session(model)
+    binding, output = session.io_binding(), empty_on_device([5, 8], F32)
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, output)
+    # All stay alive, so each run sees another address through the same recorded graph.
+    inputs = [random_inputs(model, {"n": 5}, seed)["x"] for seed in range(4)]
+    for array, value in [(array, on_device(array)) for array in inputs]:
+        binding.bind_ortvalue_input("x", value)
+        session.run_with_iobinding(binding)
+        assert binding.get_outputs()[0].data_ptr() == output.data_ptr()
+        assert_close(output.numpy(), cpu.run(None, {"x": array})[0])
+
+
+def test_an_output_feeds_the_next_run():
+    g = Graph()
+    g.output(g.Tanh(g.MatMul(g.input(F32, [4, 8], name="x"), g.weight(F32, [8, 8], (-0.5, 0.5)))))
+    session, cpu = provider_session(g), cpu_session(g)
+    expected = random_inputs(g)["x"]
+    current, spare = on_device(expected), empty_on_device([4, 8], F32)
+    for _ in range(4):
+        binding = session.io_binding()
+        binding.bind_ortvalue_input("x", current)
+        binding.bind_ortvalue_output(session.get_outputs()[0].name, spare)
+        session.run_with_iobinding(binding)
+        current, spare, expected = spare, current, cpu.run(None, {"x": expected})[0]
+    assert_close(current.numpy(), expected)
+
+
+def test_unaligned_device_addresses():
+    g = Graph()
+    g.output(g.Neg(g.input(F16, [64], name="x")))
+    array = np.arange(66, dtype=F16)
+    source, target = on_device(array), on_device(np.zeros(66, F16))
+    session = provider_session(g)
+    binding = session.io_binding()
+    device = ort.OrtDevice.make("gpu", 0, AMD)._get_c_device()
+    binding._iobinding.bind_input("x", device, F16, [64], source.data_ptr() + 2)
+    binding._iobinding.bind_output(session.get_outputs()[0].name, device, F16, [64], target.data_ptr() + 2)
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(target.numpy(), [0, *-array[1:65], 0])
+
+
+def test_host_accessible_memory_serves_both_sides():
+    model = perceptron()
+    session, inputs = provider_session(model), random_inputs(model, {"n": 3})
+    memory = provider_device().memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE)
+    x, y = (ort.OrtValue.ortvalue_from_shape_and_type(shape, F32, memory_info=memory) for shape in ([3, 16], [3, 8]))
+
+    def view(value):
+        pointer = np.ctypeslib.ctypes.cast(value.data_ptr(), np.ctypeslib.ctypes.POINTER(np.ctypeslib.ctypes.c_float))
+        return np.ctypeslib.as_array(pointer, value.shape())
+
+    view(x)[:] = inputs["x"]
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, y)
+    session.run_with_iobinding(binding)
+    assert_close(view(y), cpu_session(model).run(None, inputs)[0])
+
+
+@pytest.mark.simulator
+def test_exhausted_memory_is_an_error(monkeypatch):
+    g = Graph()
+    g.output(g.Expand(g.input(F32, [1], name="x"), g.input(I64, [1], name="size")))
+    session, x = provider_session(g), np.ones(1, F32)
+    monkeypatch.setenv("HIP_EP_SIM_MEMORY", str(1 << 30))
+    with pytest.raises(Exception, match="out of device memory"):
+        session.run(None, {"x": x, "size": np.array([1 << 29])})
+    np.testing.assert_array_equal(session.run(None, {"x": x, "size": np.array([3])})[0], [1, 1, 1])
