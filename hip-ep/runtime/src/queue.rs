@@ -5,8 +5,10 @@ use hip_ep_program::Fault;
 
 use crate::{Error, Result};
 
-/// The fault flag lies in pinned memory, ahead of the staging area, so that reading it costs no copy.
-const STAGING_START: usize = 256;
+/// Copies go in pieces, so that the device moves one while the host stages the next.
+const CHUNK_BYTES: usize = 1 << 20;
+/// The staging area grows to what runs need, up to this.
+const MAX_STAGING_BYTES: usize = 16 << 20;
 /// How much retired memory may wait for the stream before we do.
 const MAX_RETIRED_BYTES: usize = 256 << 20;
 const MAX_RETIRED_BUFFERS: usize = 256;
@@ -14,6 +16,8 @@ const MAX_RETIRED_BUFFERS: usize = 256;
 pub struct Queue {
     pub stream: Stream,
     device: Device,
+    /// The fault flag lies in pinned memory, so that reading it costs no copy.
+    flag: Pinned,
     pinned: Pinned,
     /// Queued copies may still read the staging area below this.
     cursor: usize,
@@ -23,43 +27,35 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(device: &Device, staging_bytes: usize) -> Result<Queue> {
-        let mut pinned = device.pinned(staging_bytes)?;
-        pinned.write(0, &[0; 4]);
-        Ok(Queue {
-            stream: device.stream()?,
-            device: device.clone(),
-            pinned,
-            cursor: STAGING_START,
-            retired: Vec::new(),
-        })
+        let (mut flag, pinned) = (device.pinned(256)?, device.pinned(staging_bytes.max(CHUNK_BYTES))?);
+        flag.write(0, &[0; 4]);
+        Ok(Queue { stream: device.stream()?, device: device.clone(), flag, pinned, cursor: 0, retired: Vec::new() })
     }
 
     pub fn fault_flag(&self) -> Address {
-        self.pinned.address()
+        self.flag.address()
     }
 
     /// Waits for all queued work, and fails if a kernel reported a fault.
     pub fn finish(&mut self) -> Result<()> {
         self.stream.synchronize()?;
-        self.cursor = STAGING_START;
+        self.cursor = 0;
         self.retired.clear();
         let mut flag = [0; 4];
-        self.pinned.read(0, &mut flag);
+        self.flag.read(0, &mut flag);
         if flag == [0; 4] {
             return Ok(());
         }
-        self.pinned.write(0, &[0; 4]);
+        self.flag.write(0, &[0; 4]);
         Err(Error::Input(Fault::describe(u32::from_le_bytes(flag)).to_owned()))
-    }
-
-    /// The most that one step of a copy can move.
-    pub fn chunk_bytes(&self) -> usize {
-        self.pinned.capacity() - STAGING_START
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<usize> {
         if self.cursor + bytes > self.pinned.capacity() {
             self.finish()?;
+            if self.pinned.capacity() < MAX_STAGING_BYTES {
+                self.pinned = self.device.pinned((self.pinned.capacity() * 4).min(MAX_STAGING_BYTES))?;
+            }
         }
         let offset = self.cursor;
         self.cursor = (offset + bytes).next_multiple_of(64);
@@ -68,7 +64,7 @@ impl Queue {
 
     /// Queues a copy to the device. `bytes` are not needed after this returns.
     pub fn upload(&mut self, mut to: Address, bytes: &[u8]) -> Result<()> {
-        for chunk in bytes.chunks(self.chunk_bytes()) {
+        for chunk in bytes.chunks(CHUNK_BYTES) {
             let offset = self.reserve(chunk.len())?;
             self.pinned.write(offset, chunk);
             self.stream.copy(to, self.pinned.address() + offset as u64, chunk.len())?;
@@ -79,7 +75,7 @@ impl Queue {
 
     /// Copies from the device once queued work has finished.
     pub fn download(&mut self, bytes: &mut [u8], mut from: Address) -> Result<()> {
-        for chunk in bytes.chunks_mut(self.chunk_bytes()) {
+        for chunk in bytes.chunks_mut(CHUNK_BYTES) {
             let offset = self.reserve(chunk.len())?;
             self.stream.copy(self.pinned.address() + offset as u64, from, chunk.len())?;
             self.finish()?;

@@ -37,18 +37,21 @@ pub fn tiled(
     let ty = storage_type(a.dtype);
     let sizes = format!("{ty}, {rows}, {columns}, {depth_bytes}");
     let (engine, spilled_rows, stem) = match a.dtype.is_half() {
+        true if tile.warpgroups => (format!("WarpgroupEngine<{sizes}, {down}>"), 16 * down, "wgmma"),
         true => (format!("MatrixEngine<{sizes}, {down}, {right}, {deep}>"), 16 * down * deep, "mma"),
         false => (format!("RegisterEngine<{sizes}>"), rows.min(32), "gemm"),
     };
     let spilled_bytes = spilled_rows * (columns + 8) * i64::from(a.dtype.bits().max(32) / 8);
     let bytes = (stages * (rows + columns) * depth_bytes).max(spilled_bytes);
     let sizes: Vec<String> = space.iter().chain([&a.shape[2].div_ceil(depth)]).map(|size| e.index(size)).collect();
-    let parameters = format!("{engine}, {stages}, {width}, {a_across}, {b_across}, {bytes}, Index");
+    let constant = fused.is_constant(&node.inputs[1..]);
+    let parameters = format!("{engine}, {stages}, {width}, {a_across}, {b_across}, {constant}, {bytes}, Index");
     e.line(format!("contract<{parameters}>({}, fetch_a, fetch_b, finish);", sizes.join(", ")));
 
     let shape = Shape::new(format!("{stem}_{ty}_{rows}x{columns}"), tile.threads(), tile.count(space));
-    let templates = template.into_iter().chain([include_str!("../kernels/contract.hip")]);
-    e.finish(Shape { condition, ..with_tiles(fused, shape, bytes, templates) })
+    let warpgroups = tile.warpgroups.then_some(include_str!("../kernels/warpgroup_nvidia.hip"));
+    let templates = template.into_iter().chain([include_str!("../kernels/contract.hip")]).chain(warpgroups);
+    e.finish(Shape { condition, awaits: true, ..with_tiles(fused, shape, bytes, templates) })
 }
 
 /// The shape of a kernel that keeps `bytes` of tiles in shared memory, and uses `templates` beside theirs.

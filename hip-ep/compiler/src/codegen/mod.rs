@@ -129,6 +129,22 @@ impl<'g> Fused<'g> {
         Ok(vec![Stage { variants, unless_same: None }])
     }
 
+    /// Whether these values of the region are computed from buffers that no launch of a run writes.
+    fn is_constant(&self, values: &[ValueId]) -> bool {
+        let at_load = self.buffers.iter().all(|buffer| matches!(buffer, Buffer::Constant(_)));
+        let mut varying: HashSet<ValueId> = HashSet::new();
+        let arguments = self.node.regions[0].arguments.iter().zip(&self.buffers);
+        varying.extend(
+            arguments.filter(|(_, buffer)| at_load || !matches!(buffer, Buffer::Constant(_))).map(|(value, _)| value),
+        );
+        for node in self.nodes() {
+            if node.inputs.iter().any(|input| varying.contains(input)) {
+                varying.extend(&node.outputs);
+            }
+        }
+        !values.iter().any(|value| varying.contains(value))
+    }
+
     /// The position among the kernel's results of a value in its region, if it is stored.
     fn result(&self, value: ValueId) -> Option<usize> {
         self.node.regions[0].results.iter().position(|&result| result == value)

@@ -66,10 +66,11 @@ fn stream(fused: &Fused<'_>, node: &Node, packing: &str, rows: i64, condition: E
     weights(&mut e, node, 4);
     finisher(&mut e, node, 1);
     let sizes: Vec<String> = space.iter().chain([&units]).map(|size| e.index(size)).collect();
-    let parameters = format!("{packing}, {rows}, {COLUMNS}, {team}, {THREADS}, Index");
+    let constant = fused.is_constant(&node.inputs[1..]);
+    let parameters = format!("{packing}, {rows}, {COLUMNS}, {team}, {THREADS}, {constant}, Index");
     e.line(format!("stream_weights<{parameters}>({}, activations, words, scale, zero, finish);", sizes.join(", ")));
 
     let workgroups = &space[0] * space[1].div_ceil(rows) * space[2].div_ceil(COLUMNS * THREADS / team);
     let shape = Shape::new(format!("gemv_{}_{rows}", storage_type(a.dtype)), THREADS, workgroups);
-    e.finish(Shape { templates: vec![include_str!("../kernels/quantized_rows.hip")], condition, ..shape })
+    e.finish(Shape { templates: vec![include_str!("../kernels/quantized_rows.hip")], awaits: true, condition, ..shape })
 }

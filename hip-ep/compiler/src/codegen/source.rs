@@ -20,12 +20,22 @@ pub struct Shape {
     pub threads: i64,
     pub shared_bytes: i64,
     pub workgroups: Expr,
+    /// Whether its template decides when to wait for the kernel before it.
+    pub awaits: bool,
     pub condition: Expr,
 }
 
 impl Shape {
     pub fn new(stem: impl Into<String>, threads: i64, workgroups: Expr) -> Self {
-        Self { stem: stem.into(), templates: Vec::new(), threads, shared_bytes: 0, workgroups, condition: 1.into() }
+        Self {
+            stem: stem.into(),
+            templates: Vec::new(),
+            threads,
+            shared_bytes: 0,
+            workgroups,
+            awaits: false,
+            condition: 1.into(),
+        }
     }
 }
 
@@ -59,7 +69,7 @@ impl Emitter<'_, '_> {
                 parameters.push(format!("const u64* __restrict__ {name}_address"));
                 _ = writeln!(head, "  {ty}* const {name} = global_pointer<{ty}>(*{name}_address);");
             } else {
-                parameters.push(format!("{ty}* __restrict__ {name}"));
+                parameters.push(format!("{ty}* UNALIASED {name}"));
             }
         }
         if !self.sizes.is_empty() {
@@ -72,6 +82,7 @@ impl Emitter<'_, '_> {
             arguments.push(Argument::Fault);
         }
 
+        head += if shape.awaits { "  admit_successor();\n" } else { "  admit_successor();\n  await_predecessor();\n" };
         let rest = format!("(\n    {}) {{\n{head}{}}}\n", parameters.join(",\n    "), self.text);
         let name = format!("{}_{:012x}", shape.stem, fingerprint(&rest) >> 16);
         let source = format!("{}\nKERNEL({}) {name}{rest}", shape.templates.concat(), shape.threads);

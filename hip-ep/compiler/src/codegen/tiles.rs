@@ -15,12 +15,14 @@ pub struct Tile {
     pub waves: [i64; 3],
     /// The steps that shared memory holds at once.
     pub stages: i64,
+    /// Whether it uses Hopper's instructions, which take four waves each.
+    pub warpgroups: bool,
     /// Whether it is among the few that are compiled when the choice depends on dynamic sizes.
     general: bool,
 }
 
 const fn tile(rows: i64, columns: i64, depth_bytes: i64, waves: [i64; 3], stages: i64, general: bool) -> Tile {
-    Tile { rows, columns, depth_bytes, waves, stages, general }
+    Tile { rows, columns, depth_bytes, waves, stages, warpgroups: false, general }
 }
 
 // Each table runs from the tile that reuses most to the one that spreads a small product furthest.
@@ -37,6 +39,14 @@ const NVIDIA_MATRIX: &[Tile] = &[
     tile(128, 128, 128, [2, 4, 1], 3, true),
     tile(128, 64, 128, [4, 2, 1], 3, false),
     tile(64, 64, 128, [2, 2, 2], 4, true),
+    tile(64, 32, 256, [2, 1, 4], 4, false),
+    tile(32, 32, 256, [2, 1, 4], 4, true),
+];
+
+const HOPPER_MATRIX: &[Tile] = &[
+    Tile { warpgroups: true, ..tile(128, 128, 128, [8, 1, 1], 3, true) },
+    Tile { warpgroups: true, ..tile(128, 64, 128, [8, 1, 1], 4, false) },
+    Tile { warpgroups: true, ..tile(64, 64, 128, [4, 1, 1], 4, true) },
     tile(64, 32, 256, [2, 1, 4], 4, false),
     tile(32, 32, 256, [2, 1, 4], 4, true),
 ];
@@ -65,6 +75,7 @@ pub fn choose(target: &Target, dtype: DType, shape: &[Expr]) -> Vec<(Expr, Tile)
         _ if dtype.bits() == 64 => &REGISTERS[1..],
         _ if !dtype.is_half() => REGISTERS,
         Vendor::Amd => AMD_MATRIX,
+        Vendor::Nvidia if target.generation() == 90 => HOPPER_MATRIX,
         Vendor::Nvidia => NVIDIA_MATRIX,
     };
     let fixed = shape.iter().all(|size| size.as_const().is_some());

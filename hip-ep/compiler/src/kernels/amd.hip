@@ -31,6 +31,11 @@ DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+// A kernel starts only when the one before it has finished.
+DEVICE void admit_successor() {}
+DEVICE void await_predecessor() {}
+#define UNALIASED __restrict__
+
 // Saying where an address points spares the slower flat instructions.
 template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)(__attribute__((address_space(1))) T*)address; }
 

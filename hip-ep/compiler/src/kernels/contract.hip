@@ -4,9 +4,16 @@
 // An engine holds a tile's sums in registers and advances them by one step of the depth at a time. At the end it
 // spills them to shared memory in passes, from where threads take them row by row for the epilogue.
 
+// An engine that works in the background starts a step in `begin` and waits for it in `step`. `publish` makes what
+// this thread has written to shared memory visible to it.
+struct ForegroundEngine {
+  DEVICE void publish() {}
+  DEVICE void begin(const char*, const char*) {}
+};
+
 // Half floats, on matrix cores.
 template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES, int DOWN, int RIGHT, int DEEP>
-struct MatrixEngine {
+struct MatrixEngine : ForegroundEngine {
   typedef float Sum;
   static constexpr int ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, ROW_BYTES = DEPTH_BYTES, THREADS = 32 * DOWN * RIGHT * DEEP;
   static constexpr int HIGH = ROWS / DOWN / 16, WIDE = COLUMNS / RIGHT / 16;
@@ -35,7 +42,7 @@ struct MatrixEngine {
 };
 
 // Every other type, in its own precision: 16 by 16 threads, each with every sixteenth row and column.
-template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES> struct RegisterEngine {
+template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES> struct RegisterEngine : ForegroundEngine {
   typedef T Sum;
   static constexpr int ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, ROW_BYTES = DEPTH_BYTES, THREADS = 256;
   static constexpr int HIGH = ROWS / 16, WIDE = COLUMNS / 16, DEEP = 16 / sizeof(T);
@@ -67,7 +74,7 @@ template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES> struct R
   }
 };
 
-template <typename Engine, int STAGES, int WIDTH, bool A_ACROSS, bool B_ACROSS, int BYTES, typename Index,
+template <typename Engine, int STAGES, int WIDTH, bool A_ACROSS, bool B_ACROSS, bool B_CONSTANT, int BYTES, typename Index,
           typename FetchA, typename FetchB, typename Finish>
 DEVICE void contract(Index groups, Index rows, Index columns, Index steps, FetchA fetch_a, FetchB fetch_b, Finish finish) {
   constexpr int A_BYTES = Engine::ROWS * Engine::ROW_BYTES, STAGE_BYTES = A_BYTES + Engine::COLUMNS * Engine::ROW_BYTES;
@@ -87,11 +94,18 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
   Feed<Engine::COLUMNS, Engine::ROW_BYTES, Engine::THREADS, B_ACROSS, Index, FetchB> b{fetch_b, (Index)g, first_column, columns - 1};
   Engine engine;
 
-  UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) {
-    char* const tiles = shared + stage * STAGE_BYTES;
-    if (stage < steps) {
-      a.start(tiles, stage), b.start(tiles + A_BYTES, stage);
-      a.finish(tiles), b.finish(tiles + A_BYTES);
+  // Weights do not depend on the kernel before, so their first tiles need not wait for it.
+  if (!B_CONSTANT) await_predecessor();
+  LANES(STAGES - 1) if (l < steps) {
+    b.start(shared + l * STAGE_BYTES + A_BYTES, l);
+    if (STAGES > 2) b.finish(shared + l * STAGE_BYTES + A_BYTES);
+  }
+  if (B_CONSTANT) await_predecessor();
+  LANES(STAGES - 1) {
+    if (l < steps) {
+      a.start(shared + l * STAGE_BYTES, l);
+      if (STAGES == 2) b.finish(shared + A_BYTES);
+      a.finish(shared + l * STAGE_BYTES);
     }
     close_copies();
   }
@@ -99,7 +113,9 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
     char* const current = shared + stage * STAGE_BYTES;
     char* const vacant = shared + (stage == 0 ? STAGES - 1 : stage - 1) * STAGE_BYTES;
     await_copies<STAGES - 2>();
+    engine.publish();
     barrier();
+    engine.begin(current, current + A_BYTES);
     const bool more = step + STAGES - 1 < steps;
     if (more) a.start(vacant, step + STAGES - 1), b.start(vacant + A_BYTES, step + STAGES - 1);
     close_copies();

@@ -39,6 +39,17 @@ DEVICE u32 thread_id() { return threadIdx.x; }
 DEVICE u32 workgroup_id() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
 
+// From Hopper on, a kernel may start while the one before it runs. Until it has awaited that one, it may read only
+// weights and its parameter block. Loads through a restricted pointer could be moved ahead of the wait.
+#if __CUDA_ARCH__ >= 900
+DEVICE void admit_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+DEVICE void admit_successor() {}
+DEVICE void await_predecessor() {}
+#endif
+#define UNALIASED
+
 template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)__cvta_global_to_generic(address); }
 
 // The word of the lane whose number differs from this one's by the bits of MASK.

@@ -26,7 +26,7 @@ template <> struct PairProduct<f16> {
   }
 };
 
-template <typename T, int BITS, int BLOCK, int ROWS, int COLUMNS, int TEAM, int THREADS, typename Index,
+template <typename T, int BITS, int BLOCK, int ROWS, int COLUMNS, int TEAM, int THREADS, bool CONSTANT, typename Index,
           typename Activations, typename Words, typename Scale, typename Zero, typename Finish>
 DEVICE void stream_weights(Index groups, Index rows, Index columns, Index units, Activations activations, Words words,
                            Scale scale, Zero zero, Finish finish) {
@@ -38,17 +38,32 @@ DEVICE void stream_weights(Index groups, Index rows, Index columns, Index units,
   const Index g = workgroup_id() / down / across, first_row = workgroup_id() % down * ROWS, member = thread_id() % TEAM;
   const Index first_column = workgroup_id() / down % across * SHARE + thread_id() / TEAM * COLUMNS;
 
-  float sums[ROWS * COLUMNS] = {};
-  for (Index unit = member; unit < units; unit += TEAM) {
+  // A unit is loaded a turn before it is used. The first is on its way before the kernel before has finished.
+  struct Unit {
     Pack<u32, 4> packed[COLUMNS];
-    LANES(COLUMNS) packed[l] = words(g, least<Index>(first_column + l, columns - 1), unit);
+    Pack<T, 1> scales[UNIT / RUN][COLUMNS], zeros[UNIT / RUN][COLUMNS];
+  } next;
+  auto request = [&](Index unit) LAMBDA {
+    LANES(COLUMNS) {
+      const Index column = least<Index>(first_column + l, columns - 1);
+      next.packed[l] = words(g, column, unit);
+      UNROLL for (int run = 0; run < UNIT / RUN; ++run) {
+        const Index block = quotient<Index>(unit * UNIT + run * RUN, BLOCK);
+        next.scales[run][l] = scale(g, column, block), next.zeros[run][l] = zero(g, column, block);
+      }
+    }
+  };
+  if (!CONSTANT) await_predecessor();
+  if (member < units) request(member);
+  if (CONSTANT) await_predecessor();
+
+  float sums[ROWS * COLUMNS] = {};
+  _Pragma("unroll 1") for (Index unit = member; unit < units; unit += TEAM) {
+    const Unit now = next;
+    if (unit + TEAM < units) request(unit + TEAM);
     UNROLL for (int run = 0; run < UNIT; run += RUN) {
       float scales[COLUMNS], zeros[COLUMNS];
-      LANES(COLUMNS) {
-        const Index column = least<Index>(first_column + l, columns - 1), block = quotient<Index>(unit * UNIT + run, BLOCK);
-        scales[l] = widen(scale(g, column, block).at[0]);
-        zeros[l] = widen(zero(g, column, block).at[0]) + Product::OFFSET;
-      }
+      LANES(COLUMNS) scales[l] = widen(now.scales[run / RUN][l].at[0]), zeros[l] = widen(now.zeros[run / RUN][l].at[0]) + Product::OFFSET;
       UNROLL for (int row = 0; row < ROWS; ++row) {
         float plain = 0.0f, products[COLUMNS] = {};
         UNROLL for (int k = run; k < run + RUN; k += CHUNK) {
@@ -56,7 +71,7 @@ DEVICE void stream_weights(Index groups, Index rows, Index columns, Index units,
           UNROLL for (int at = 0; at < CHUNK / 2; ++at) {
             const int bit = (k / 2 + at) * BITS;
             plain = Product::add_plain(a, at, plain);
-            LANES(COLUMNS) products[l] = Product::add(a, at, packed[l].at[bit / 16] >> bit % 16 & ((1 << BITS) - 1) * 0x10001, products[l]);
+            LANES(COLUMNS) products[l] = Product::add(a, at, now.packed[l].at[bit / 16] >> bit % 16 & ((1 << BITS) - 1) * 0x10001, products[l]);
           }
         }
         LANES(COLUMNS) sums[row * COLUMNS + l] += scales[l] * (products[l] - zeros[l] * plain);

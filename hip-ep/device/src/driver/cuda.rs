@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUfunction_attribute, CUgraph,
-    CUgraphExec, CUmodule, CUstream, CUstreamCaptureMode,
+    CUgraphExec, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig, CUmodule, CUstream, CUstreamCaptureMode,
 };
 
 use super::{Driver, Handle, Resource};
@@ -39,10 +39,8 @@ function_table!(Api from sys {
     fn cuModuleUnload(module: CUmodule) -> u32;
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) -> u32;
     fn cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int) -> u32;
-    fn cuLaunchKernel(
-        function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
-        block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
-        stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void,
+    fn cuLaunchKernelEx(
+        config: *const CUlaunchConfig, function: CUfunction, arguments: *mut *mut c_void, extra: *mut *mut c_void,
     ) -> u32;
     fn cuEventCreate(event: *mut CUevent, flags: c_uint) -> u32;
     fn cuEventDestroy_v2(event: CUevent) -> u32;
@@ -124,12 +122,23 @@ fn open(api: &Arc<Api>, ordinal: c_int) -> Result<(Info, Box<dyn Driver>)> {
         processors: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         memory_bytes,
     };
-    Ok((info, Box::new(Cuda { api: api.clone(), device, context: OnceLock::new(), retaining: Mutex::new(()) })))
+    Ok((
+        info,
+        Box::new(Cuda {
+            api: api.clone(),
+            device,
+            overlaps: major >= 9,
+            context: OnceLock::new(),
+            retaining: Mutex::new(()),
+        }),
+    ))
 }
 
 struct Cuda {
     api: Arc<Api>,
     device: CUdevice,
+    /// Whether a kernel may start before the last has finished. Every kernel then waits for it by itself.
+    overlaps: bool,
     /// Retained on first use and, as the CUDA runtime does, never released.
     context: OnceLock<Handle>,
     retaining: Mutex<()>,
@@ -232,10 +241,23 @@ impl Driver for Cuda {
 
     unsafe fn launch(&self, stream: Handle, function: Handle, at: Geometry, arguments: *mut *mut c_void) -> Result<()> {
         let Geometry { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = at;
-        let (function, stream) = (function.ptr(), stream.ptr());
-        self.with(|api| {
-            call!(api, cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_bytes, stream, arguments, null_mut()))
-        })
+        // SAFETY: all zeros is the attribute that is ignored.
+        let mut overlap: CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        overlap.id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = CUlaunchConfig {
+            gridDimX: gx,
+            gridDimY: gy,
+            gridDimZ: gz,
+            blockDimX: bx,
+            blockDimY: by,
+            blockDimZ: bz,
+            sharedMemBytes: shared_bytes,
+            hStream: stream.ptr(),
+            attrs: &mut overlap,
+            numAttrs: self.overlaps.into(),
+        };
+        self.with(|api| call!(api, cuLaunchKernelEx(&config, function.ptr(), arguments, null_mut())))
     }
 
     fn create_event(&self) -> Result<Handle> {
