@@ -36,6 +36,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_list_is_the_compilers() {
+        let table = include_str!("../../hip-ep/program/src/target.rs").lines();
+        let names: Vec<_> = table.filter_map(|line| line.trim().strip_prefix("(\"")?.split('"').next()).collect();
+        assert_eq!(names, SUPPORTED);
+    }
+
+    #[test]
     fn choice() {
         let gpus = ["gfx90c".to_owned(), "gfx1150".to_owned()];
         assert_eq!(choose(None, &gpus).unwrap().0, "gfx1150");

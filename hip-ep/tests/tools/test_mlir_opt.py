@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import F16, I64, ROOT, Graph, run_tool
+from harness import F16, F32, I64, ROOT, U8, Graph, run_tool
 
 SAMPLES = [ROOT / "lit/tests/text" / name for name in ("onnx.mlir", "primitives.mlir")]
 
@@ -40,10 +40,14 @@ def test_llvm_reads_the_providers_dumps(tmp_path):
     x = g.Gather(g.weight(F16, [40, 64]), g.input(I64, ["batch", "length"], name='ids "é"'))
     x = g.LayerNormalization(x, g.weight(F16, [64]), g.weight(F16, [64]))
     scores = g.Softmax(g.MatMul(x, g.Transpose(x, perm=[0, 2, 1])))
-    g.output(g.MatMul(g.MatMul(scores, x), g.weight(F16, [64, 32]))).save(tmp_path / "m.onnx")
+    packed = [g.weight(U8, [32, 2, 16]), g.weight(F16, [64])]
+    y = g.MatMulNBits(g.MatMul(scores, x), *packed, domain="com.microsoft", K=64, N=32, bits=4, block_size=32)
+    z = g.ScatterND(g.input(F32, [9, 8]), g.input(I64, [2, 1]), g.input(F32, [2, 8]), reduction="add")
+    g.output(y, *g.TopK(g.CumSum(z, 1), [3], outputs=2)).save(tmp_path / "m.onnx")
     run_tool("hip-onnx-runner", "-m", "m.onnx", "--no-run", "--dump-compiler-mlir", "--mlir-dump-dir=.", cwd=tmp_path)
     dumps = [path.read_text("utf-8") for path in sorted(tmp_path.glob("*.mlir"))]
-    assert len(dumps) > 3
+    for operation in ["onnx.Custom", "hip.attention", "hip.quantized_contract", "hip.scatter", "hip.scan", "hip.sort"]:
+        assert any(f'"{operation}"' in text for text in dumps), operation
     for text in dumps:
         assert reprint(text) == text
         assert llvm_mlir_opt(text).count('"hip.') == text.count('"hip.')

@@ -1,7 +1,6 @@
 """all-MiniLM-L6-v2, as published: right results, one compilation, and its spelled-out operators fused."""
 
 import re
-from collections import Counter
 
 import numpy as np
 import onnx
@@ -29,7 +28,7 @@ def test_matches_the_cpu():
 def test_other_shapes_compile_nothing(tmp_path):
     def run(batch, length, status=0, **env):
         sizes = f"batch_size:{batch},sequence_length:{length}"
-        env["HIP_EP_CACHE_DIR"] = str(tmp_path)
+        env |= {"HIP_EP_CACHE_DIR": str(tmp_path), "HIP_EP_SIM_CHECK": None}
         return run_tool("hip-onnx-runner", "-m", model_path("minilm"), "-f", sizes, "-L", env=env, status=status)
 
     # The switch does stop a compilation.
@@ -42,39 +41,36 @@ def test_other_shapes_compile_nothing(tmp_path):
 
 
 @pytest.fixture(scope="module")
+def nodes():
+    return onnx.load(model_path("minilm")).graph.node
+
+
+@pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
-    """For each kernel of the fused graph, how often it holds each primitive, and the ONNX nodes they came from."""
+    """For each kernel of the fused graph, its primitives, each with the name of the ONNX node that it came from."""
     folder = tmp_path_factory.mktemp("dump")
     arguments = ["-m", model_path("minilm"), "--no-run", "--dump-compiler-mlir", "--mlir-dump-dir", folder]
     run_tool("hip-onnx-runner", *arguments)
     (fused,) = folder.glob("morphizen.*hip-fuse.mlir")
     (folder / "mlir_bytecode_dump.mlir").unlink()
     bodies = re.findall(r'"hip\.kernel"\(.*?\n(.*?)"hip\.yield"', fused.read_text(), re.DOTALL)
-    return [
-        (
-            Counter(re.findall(r'"hip\.(\w+)"', body) + re.findall(r'fn = "(\w+)"', body)),
-            set(re.findall(r'loc\("(.*?)"\)', body)),
-        )
-        for body in bodies
-    ]
+    return [set(re.findall(r'"hip\.(\w+)".* loc\("(.*)"\)', body)) for body in bodies]
 
 
-def test_layer_norm_gelu_and_softmax_each_lie_in_one_kernel(kernels):
+def test_layer_norm_gelu_and_softmax_each_lie_in_one_kernel(nodes, kernels):
     groups = {}
-    for node in onnx.load(model_path("minilm")).graph.node:
-        group = re.match(r".*/(LayerNorm|intermediate_act_fn|Softmax)", node.name)
-        if group and node.op_type != "Constant":
+    for node in nodes:
+        if group := re.match(r".*/(LayerNorm|intermediate_act_fn|Softmax)", node.name):
             groups.setdefault(group[0], set()).add(node.name)
     assert len(groups) == (2 * LAYERS + 1) + LAYERS + LAYERS
-    for name, nodes in groups.items():
-        assert sum(1 for _, sources in kernels if sources & nodes) == 1, name
+    computed = [{node for primitive, node in kernel if primitive in ("map", "reduce")} for kernel in kernels]
+    for name, group in groups.items():
+        assert sum(1 for kernel in computed if kernel & group) == 1, name
 
 
-def test_no_kernel_only_moves_data(kernels):
-    moves = {"reshape", "transpose", "view", "refine", "materialize"}
-    layout_nodes = {
-        node.name for node in onnx.load(model_path("minilm")).graph.node if node.op_type in ("Reshape", "Transpose")
-    }
-    assert any(sources & layout_nodes for _, sources in kernels)
-    for primitives, sources in kernels:
-        assert not (sources & layout_nodes and primitives.keys() <= moves), sources
+def test_no_reshape_or_transpose_is_a_kernel_of_its_own(nodes, kernels):
+    layout_nodes = {node.name for node in nodes if node.op_type in ("Reshape", "Transpose")}
+    holders = [kernel for kernel in kernels if any(node in layout_nodes for _, node in kernel)]
+    assert holders
+    for kernel in holders:
+        assert any(primitive in ("contract", "reduce", "attention") for primitive, _ in kernel), kernel
