@@ -6,19 +6,43 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hip_ep_compiler::{Options, compile_observed};
-use hip_ep_ir::{Graph, mlir};
+use hip_ep_ir::{Data, Graph, Op, mlir};
 use hip_ep_program::Program;
 
 use crate::options::DumpOptions;
 use crate::ort::Result;
 
 /// Writes a file, and the folders on the way to it.
-pub fn write(path: &Path, text: &str, append: bool) -> Result<()> {
+fn write(path: &Path, text: &str, append: bool) -> Result<()> {
     let write = || {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         File::options().create(true).write(true).append(append).truncate(!append).open(path)?.write_all(text.as_bytes())
     };
     write().map_err(|error| format!("cannot write the dump {}: {error}", path.display()).into())
+}
+
+/// Writes a whole graph. Large weights that are in no file yet go in one beside it, which keeps the text readable.
+pub fn write_graph(path: &Path, mut graph: Graph) -> Result<()> {
+    const LARGEST_INLINE: usize = 1 << 16;
+    let weights = path.with_added_extension("weights");
+    let (mut blobs, mut end) = (Vec::new(), 0);
+    graph.body.walk_mut(&mut |node| {
+        if let Op::Constant(data) = &mut node.op
+            && let Data::Bytes(blob) = data
+            && blob.len() > LARGEST_INLINE
+        {
+            let (offset, length) = (end, blob.len() as u64);
+            blobs.push(blob.clone());
+            end += length;
+            *data = Data::File { path: weights.file_name().unwrap_or_default().into(), offset, length };
+        }
+    });
+    write(path, &mlir::print(&graph), false)?;
+    if blobs.is_empty() {
+        return Ok(());
+    }
+    let written = File::create(&weights).and_then(|mut file| blobs.iter().try_for_each(|blob| file.write_all(blob)));
+    written.map_err(|error| format!("cannot write the dump {}: {error}", weights.display()).into())
 }
 
 /// Compiles the session's partition number `part`, with the dumps that are asked for.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use hip_ep_compiler::{Partition, partition};
 use hip_ep_device::Device;
-use hip_ep_ir::{Op, mlir};
+use hip_ep_ir::Op;
 use hip_ep_program::artifact::{self, Artifact, Build, Selection};
 use hip_ep_program::{Program, Target};
 use hip_ep_runtime::{Executable, Mode};
@@ -74,7 +74,7 @@ impl Session {
         // SAFETY: the graph is dropped on return.
         let Imported { graph, origins } = unsafe { import(source, &source.inputs()?, &source.outputs()?) }?;
         if let Some(path) = &self.options.dumps.received {
-            dump::write(path, &mlir::print(&graph), false)?;
+            dump::write_graph(path, graph.clone())?;
         }
         if !self.options.compiles {
             return match self.options.strict && !graph.body.nodes.iter().any(may_be_function) {

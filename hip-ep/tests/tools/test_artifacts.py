@@ -74,6 +74,14 @@ def test_an_onnx_model_matches_the_cpus_dump(tmp_path):
     assert "Size mismatch for input 'x'" in error_of("hip-test", "out/m.bc", "-i", "m_cpu_i_dump")
 
 
+def test_large_weights_inside_the_model_arrive_whole(tmp_path):
+    g = Graph()
+    hidden = g.MatMul(g.input(F32, [1, 130]), g.weight(F32, [130, 131]))
+    compile_to(g.output(g.MatMul(hidden, g.weight(F32, [131, 140]))).save(tmp_path / "big.onnx"), "big")
+    run_tool("hip-onnx-runner", "-m", "big.onnx", "-n", "-d", 3)
+    assert run_tool("hip-test", "big", "-i", "big_cpu_i_dump", "--compare", "big_cpu_o_dump").stdout.endswith(SUCCESS)
+
+
 @pytest.mark.simulator
 def test_native_needs_no_compiler(tmp_path):
     compile_to("m.onnx", "native", "--mode", "NATIVE")

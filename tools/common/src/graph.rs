@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 use hip_ep_ir::Graph;
 use hip_ep_ir::mlir::{self, SourceMap};
+use tempfile::TempDir;
 
 use crate::onnxruntime::{Runtime, SessionOptions, choose_device, provider_library};
 
@@ -19,12 +20,20 @@ pub fn is_onnx(path: &Path) -> Result<bool> {
     Ok(start == [IR_VERSION] || path.extension().is_some_and(|extension| extension == "onnx"))
 }
 
-/// The graph, and for MLIR text where its nodes stood. Call this before anything that starts a thread.
-pub fn read(path: &Path) -> Result<(Graph, Option<SourceMap>)> {
+pub struct Model {
+    pub graph: Graph,
+    /// Where the nodes stood, for MLIR text.
+    pub positions: Option<SourceMap>,
+    /// Holds files that the graph's constants name.
+    _folder: Option<TempDir>,
+}
+
+/// Call this before anything that starts a thread.
+pub fn read(path: &Path) -> Result<Model> {
     if is_onnx(path)? {
-        return Ok((import(path).with_context(|| format!("cannot load {}", path.display()))?, None));
+        return import(path).with_context(|| format!("cannot load {}", path.display()));
     }
-    read_text(path).map(|(graph, positions)| (graph, Some(positions)))
+    read_text(path).map(|(graph, positions)| Model { graph, positions: Some(positions), _folder: None })
 }
 
 fn read_text(path: &Path) -> Result<(Graph, SourceMap)> {
@@ -37,7 +46,7 @@ fn read_text(path: &Path) -> Result<(Graph, SourceMap)> {
 }
 
 /// Has the provider dump the graph that it is handed, so that tools see exactly what a session would.
-fn import(path: &Path) -> Result<Graph> {
+fn import(path: &Path) -> Result<Model> {
     let folder = tempfile::tempdir().context("cannot create a temporary folder")?;
     let config = folder.path().join("config.json");
     fs::write(&config, r#"{"passes": [{"name": "init", "plugin": "morphizen-pass-init"}]}"#)?;
@@ -59,7 +68,7 @@ fn import(path: &Path) -> Result<Graph> {
         runtime.session(path, &SessionOptions { provider: Some(options.into()), ..SessionOptions::default() });
     let dump = folder.path().join("graph.mlir");
     match session {
-        _ if dump.is_file() => Ok(read_text(&dump)?.0),
+        _ if dump.is_file() => Ok(Model { graph: read_text(&dump)?.0, positions: None, _folder: Some(folder) }),
         Err(error) => Err(error),
         Ok(_) => bail!("nothing is left to compute once its constants are folded"),
     }

@@ -53,8 +53,9 @@ fn run(args: &Args) -> Result<()> {
         ensure!(path.canonicalize().ok().as_ref() != Some(&input), "{} would overwrite the input", path.display());
     }
 
-    let (graph, positions) = graph::read(&args.input)?;
-    let place = |error: Error| match (&error, &positions) {
+    let model = graph::read(&args.input)?;
+    let graph = &model.graph;
+    let place = |error: Error| match (&error, &model.positions) {
         (Error::Declined { node, .. }, Some(positions)) => {
             anyhow!("{}:{}: {error}", args.input.display(), positions.position(node))
         }
@@ -71,7 +72,7 @@ fn run(args: &Args) -> Result<()> {
         builds.push(Build { program, code });
     }
     let partition =
-        Partition { name: graph.name.clone(), graph: (args.mode == Mode::Portable).then_some(graph), builds };
+        Partition { name: graph.name.clone(), graph: (args.mode == Mode::Portable).then(|| graph.clone()), builds };
     let saved = Artifact { partitions: vec![partition] }.save(&args.output, Weights::Sidecar);
     saved.with_context(|| format!("cannot write {}", args.output.display()))?;
     println!("Successfully generated {}", args.output.display());

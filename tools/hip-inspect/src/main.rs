@@ -51,7 +51,7 @@ fn run(args: &Args) -> Result<()> {
     let text = if artifacts.is_empty() {
         let wants_kernels = args.source || args.disassembly || args.kernel.is_some() || args.input_shape.is_some();
         ensure!(!wants_kernels, "{} is not compiled, so it has no kernels; run hip-compiler on it first", name());
-        let claims = claims::Claims::new(&graph::read(path)?.0);
+        let claims = claims::Claims::new(&graph::read(path)?.graph);
         if args.json { serde_json::to_string_pretty(&claims)? + "\n" } else { claims.to_string() }
     } else {
         let report = artifact::Report::new(&artifacts, args)?;

@@ -24,6 +24,7 @@ function_table!(Hiprtc from hip_sys {
 });
 
 function_table!(Nvrtc from nvrtc_sys {
+    fn nvrtcVersion(major: *mut c_int, minor: *mut c_int) -> u32;
     fn nvrtcCreateProgram(
         program: *mut nvrtcProgram, source: *const c_char, name: *const c_char,
         header_count: c_int, headers: *mut *const c_char, header_names: *mut *const c_char,
@@ -114,7 +115,12 @@ impl Vendor {
                 let (log, code) =
                     ((api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog), (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN));
                 let (create, destroy) = (api.nvrtcCreateProgram, api.nvrtcDestroyProgram);
-                Calls { create, compile: api.nvrtcCompileProgram, log, code, destroy }.run(flags, source)
+                let (mut major, mut minor) = (0, 0);
+                // SAFETY: it writes the two numbers.
+                let has_cache = unsafe { (api.nvrtcVersion)(&mut major, &mut minor) } == 0 && major >= 13;
+                // For a cache of its own, which we do not need, NVRTC would start the GPU's driver in every worker.
+                let flags: Vec<_> = flags.iter().cloned().chain(has_cache.then(|| "--no-cache".into())).collect();
+                Calls { create, compile: api.nvrtcCompileProgram, log, code, destroy }.run(&flags, source)
             }
         }
     }
