@@ -46,17 +46,14 @@ impl Bisection<'_> {
             return Ok(());
         }
 
-        // With the first `wrong` nodes exposed the outputs are wrong, and with the first `right` they are right.
-        let (mut wrong, mut right) = (0, nodes.len());
-        while right - wrong > 1 {
-            let middle = wrong.midpoint(right);
-            let actual = self.exposing(&nodes[..middle], self.options)?;
-            match self.first_departure(&self.outline.outputs, &actual, &reference) {
-                Some(_) => wrong = middle,
-                None => right = middle,
-            }
-        }
-        let node = nodes[wrong];
+        let is_wrong = |exposed: usize| {
+            let actual = self.exposing(&nodes[..exposed], self.options)?;
+            Ok(self.first_departure(&self.outline.outputs, &actual, &reference).is_some())
+        };
+        let Some(node) = last_wrong(nodes.len(), is_wrong)?.map(|position| nodes[position]) else {
+            report.set("bisect", Value::Null);
+            bail!("No node departs: the CPU provider's outputs change with its own fusions; compare with -o 0");
+        };
         report.line(format_args!("First departing node: {}, and only when fused with what follows", describe(node)));
         report.set("bisect", node_json(node, true, Value::Null));
         bail!("Mismatch with the CPU provider, when node {} is fused", describe(node))
@@ -95,6 +92,19 @@ impl Bisection<'_> {
     }
 }
 
+/// A count that is wrong while the next is right, given that `right` is; `None` if zero is right already.
+fn last_wrong(mut right: usize, is_wrong: impl Fn(usize) -> Result<bool>) -> Result<Option<usize>> {
+    let mut wrong = 0;
+    if !is_wrong(wrong)? {
+        return Ok(None);
+    }
+    while right - wrong > 1 {
+        let middle = wrong.midpoint(right);
+        *(if is_wrong(middle)? { &mut wrong } else { &mut right }) = middle;
+    }
+    Ok(Some(wrong))
+}
+
 /// A node need not have a name, but its first result does.
 fn describe(node: &Node) -> String {
     match (node.name.as_str(), node.outputs.first()) {
@@ -105,4 +115,17 @@ fn describe(node: &Node) -> String {
 
 fn node_json(node: &Node, only_when_fused: bool, result: Value) -> Value {
     json!({"node": node.name, "operator": node.operator, "only_when_fused": only_when_fused, "result": result})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_search_finds_the_node_that_must_be_exposed() {
+        for culprit in 0..9 {
+            assert_eq!(last_wrong(9, |exposed| Ok(exposed <= culprit)).unwrap(), Some(culprit));
+        }
+        assert_eq!(last_wrong(9, |_| Ok(false)).unwrap(), None);
+    }
 }
