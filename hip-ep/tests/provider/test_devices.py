@@ -52,11 +52,13 @@ def test_the_cpu_device_works_on_host_memory():
     run_python(code, MORPHIZEN_EP_ENABLE_CPU_DEVICE="1")
 
 
-def test_registering_again_and_exiting_with_a_live_session():
+def test_sessions_outlive_the_registration_and_the_interpreter():
     code = """
     from harness.sessions import provider_device
-    check(perceptron(), {"n": 3})
+    orphan = check(perceptron(), {"n": 3})
     ort.unregister_execution_provider_library("hipgpu")
+    assert_close(orphan.session.run(None, orphan.inputs)[0], orphan.outputs[0])
+    del orphan
     provider_device.cache_clear()
     kept = check(perceptron(), {"n": 3}, {"n": 3})
     """

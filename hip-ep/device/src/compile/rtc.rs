@@ -46,7 +46,8 @@ pub enum Vendor {
 /// Whether every supported compiler knows `arch`, or at least survives being asked for it.
 pub fn is_safe_in_process(arch: &str) -> bool {
     arch.starts_with("sm_")
-        || ["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152"].contains(&arch)
+        || ["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1200", "gfx1201"]
+            .contains(&arch)
 }
 
 impl Vendor {
