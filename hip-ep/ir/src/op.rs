@@ -69,6 +69,13 @@ pub enum Op {
         /// Whether a softmax that is NaN, as when the bias hides every key, yields zeros.
         zero_nan: bool,
     },
+    /// Linear attention in `float32`. The operands are `q[g, t·r, k]`, `key[g, t, k]`, `value[g, t, v]`, the logarithm
+    /// of the decay `[g, t, k]`, the rate `[g, t, 1]` and the first state `[g, k, v]`. For each token the state
+    /// decays and gains `key ⊗ value`, or with `delta`, `key ⊗ rate · (value - keyᵀ · state)`; then each of the
+    /// token's `r` queries reads it. The results are those readings, `[g, t·r, v]`, and the last state.
+    Recurrence {
+        delta: bool,
+    },
     /// Copies of tensors with some elements replaced, or combined with new ones. The operands are one tensor for
     /// each result, as many updates, which all have one shape, and integers in that shape. The update at `i` goes
     /// to `index(i)`, which uses the integers as a gather does; one that is out of range goes nowhere.
@@ -125,6 +132,7 @@ impl Op {
             Self::Contract => "contract",
             Self::QuantizedContract { .. } => "quantized_contract",
             Self::Attention { .. } => "attention",
+            Self::Recurrence { .. } => "recurrence",
             Self::Scatter { .. } => "scatter",
             Self::Check { .. } => "check",
             Self::Read(_) => "read",
@@ -138,7 +146,7 @@ impl Op {
     /// Whether it has a loop of its own, around which a kernel of the kind [`KernelKind::Anchored`] is built.
     pub fn is_anchor(&self) -> bool {
         matches!(self, Self::Contract | Self::QuantizedContract { .. } | Self::Attention { .. })
-            || matches!(self, Self::Scatter { .. } | Self::Scan(_) | Self::Sort { .. })
+            || matches!(self, Self::Recurrence { .. } | Self::Scatter { .. } | Self::Scan(_) | Self::Sort { .. })
     }
 
     /// Every expression that the operator holds.

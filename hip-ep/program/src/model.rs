@@ -111,6 +111,7 @@ pub struct Launch {
     /// The first whose condition is non-zero runs. If there is none, nothing does.
     pub variants: Vec<Variant>,
     /// A copy's source and destination. If the host has bound them to one address, nothing runs.
+    /// No other output may be written while it shares memory with an input.
     pub unless_same: Option<[Buffer; 2]>,
     /// The names of the ONNX nodes fused into it.
     pub nodes: Vec<String>,

@@ -221,7 +221,7 @@ impl<'a> Run<'a> {
         let executable = self.executable;
         for Allocation { buffer, bytes } in &executable.schedules[segment].allocations {
             match *buffer {
-                Buffer::Output(index) => self.allocate_output(index)?,
+                Buffer::Output(index) => self.allocate_output(index, &executable.schedules[segment].pairs)?,
                 held => {
                     let overflow = |_| Error::Input("the inputs give a tensor an impossible size".into());
                     self.allocate(held, usize::try_from(bytes.eval(&self.symbols)).map_err(overflow)?)?;
@@ -233,16 +233,29 @@ impl<'a> Run<'a> {
         self.lane.launch(&request, &mut self.report)
     }
 
-    fn allocate_output(&mut self, index: usize) -> Result<()> {
+    /// `in_place` lists the inputs and outputs that may be one buffer.
+    fn allocate_output(&mut self, index: usize, in_place: &[[Buffer; 2]]) -> Result<()> {
         let (buffer, port) = (Buffer::Output(index), &self.executable.outputs[index]);
         let shape: Vec<i64> = port.ty.shape.iter().map(|size| size.eval(&self.symbols)).collect();
         if shape.iter().any(|&size| size < 0) {
             return Err(Error::Input(format!("the inputs give output '{}' the shape {shape:?}", port.name)));
         }
         let bytes = byte_size(port.ty.dtype, &shape);
+        // Kernels may read an input after they have begun to write an output, so one that the host has laid over
+        // an input is delivered when they are done.
+        let inputs = self.inputs;
+        let overwrites = |to: Address| {
+            inputs.iter().enumerate().any(|(position, input)| match input.place {
+                Place::Device(from) if from == to && in_place.contains(&[Buffer::Input(position), buffer]) => false,
+                Place::Device(from) => {
+                    from < to + bytes as u64 && to < from + byte_size(input.dtype, input.shape) as u64
+                }
+                Place::Host(_) => false,
+            })
+        };
         match self.sink.allocate(index, port, &shape)? {
             _ if bytes == 0 => self.borrow(buffer, self.lane.placeholder()),
-            Some(address) if address % ALIGNMENT == 0 => self.borrow(buffer, address),
+            Some(address) if address % ALIGNMENT == 0 && !overwrites(address) => self.borrow(buffer, address),
             to => {
                 self.allocate(buffer, bytes)?;
                 self.deliveries.push(Delivery { index, bytes, to });

@@ -3,27 +3,8 @@
 import numpy as np
 import pytest
 
-from harness import F16, F32, F64, I32, I64, U8, Graph, check
-
-
-def pack(values, bits):
-    per_byte = 8 // bits
-    padded = np.pad(values, [(0, 0), (0, -values.shape[1] % per_byte)]).reshape(len(values), -1, per_byte)
-    return (padded << np.arange(per_byte) * bits).sum(-1).astype(U8)
-
-
-def quantized(dtype, rows, depth, bits, block, zero_points):
-    """The operator's weights, scales and zero points, and the matrix that they stand for."""
-    rng, blocks = np.random.default_rng(depth), -(-depth // block)
-    values = rng.integers(0, 2**bits, (rows, blocks * block))
-    scales = (rng.uniform(0.5, 2, (rows, blocks)) * rng.choice([-1, 1], (rows, blocks)) / 2**bits).astype(dtype)
-    zeros, given = np.full((rows, blocks), 2 ** (bits - 1)), None
-    if zero_points == "packed":
-        given = pack(zeros := rng.integers(0, 2**bits, (rows, blocks)), bits)
-    elif zero_points == "float":
-        given = zeros = rng.uniform(0, 2**bits, (rows, blocks)).astype(dtype)
-    matrix = (values - zeros.repeat(block, 1).astype(F64)) * scales.repeat(block, 1)
-    return pack(values, bits), scales, given, matrix[:, :depth]
+from harness import F16, F32, I32, I64, Graph, check
+from harness.quantize import quantized
 
 
 def product(dtype, depth, columns, bits, block, zero_points):

@@ -1,6 +1,7 @@
 """If, Loop and Scan, with sizes that depend on the way taken."""
 
 import numpy as np
+
 from harness import BOOL, F32, I64, Graph, check
 
 

@@ -1,6 +1,7 @@
 """Cumulative sums and TopK."""
 
 import pytest
+
 from harness import F32, I32, I64, Graph, check
 
 

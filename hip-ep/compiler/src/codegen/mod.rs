@@ -7,6 +7,7 @@ mod index;
 mod ordered;
 mod pointwise;
 mod quantized;
+mod recurrence;
 mod rows;
 mod scalar;
 mod scatter;
@@ -115,6 +116,7 @@ impl<'g> Fused<'g> {
             (KernelKind::Anchored, _, [node], false) if self.kernel.space == self.ty(node.outputs[0]).shape => {
                 match node.op {
                     Op::Attention { .. } => attention::generate(self, node),
+                    Op::Recurrence { delta } => recurrence::generate(self, node, delta),
                     Op::Scan(combine) => ordered::scan(self, node, combine),
                     Op::Sort { descending } => ordered::sort(self, node, descending),
                     Op::Scatter { .. } => return Ok(scatter::generate(self, node)),
@@ -129,20 +131,22 @@ impl<'g> Fused<'g> {
         Ok(vec![Stage { variants, unless_same: None }])
     }
 
-    /// Whether these values of the region are computed from buffers that no launch of a run writes.
-    fn is_constant(&self, values: &[ValueId]) -> bool {
-        let at_load = self.buffers.iter().all(|buffer| matches!(buffer, Buffer::Constant(_)));
-        let mut varying: HashSet<ValueId> = HashSet::new();
-        let arguments = self.node.regions[0].arguments.iter().zip(&self.buffers);
-        varying.extend(
-            arguments.filter(|(_, buffer)| at_load || !matches!(buffer, Buffer::Constant(_))).map(|(value, _)| value),
-        );
+    /// Whether any of these values of the region is computed from an operand whose position `wanted` accepts.
+    fn reads(&self, values: &[ValueId], wanted: impl Fn(usize) -> bool) -> bool {
+        let arguments = self.node.regions[0].arguments.iter().enumerate();
+        let mut reached: HashSet<ValueId> = arguments.filter(|(at, _)| wanted(*at)).map(|(_, &value)| value).collect();
         for node in self.nodes() {
-            if node.inputs.iter().any(|input| varying.contains(input)) {
-                varying.extend(&node.outputs);
+            if node.inputs.iter().any(|input| reached.contains(input)) {
+                reached.extend(&node.outputs);
             }
         }
-        !values.iter().any(|value| varying.contains(value))
+        values.iter().any(|value| reached.contains(value))
+    }
+
+    /// Whether these values of the region are computed from buffers that no launch near this one writes.
+    fn is_constant(&self, values: &[ValueId]) -> bool {
+        let varies = |position: usize| !matches!(self.buffers[position], Buffer::Constant(_));
+        (0..self.buffers.len()).any(varies) && !self.reads(values, varies)
     }
 
     /// The position among the kernel's results of a value in its region, if it is stored.

@@ -29,7 +29,10 @@ fn copy(fused: &Fused<'_>, node: &Node, target: usize, result: usize) -> Stage {
     // One buffer has one shape, so the source is in place if it is row-major and at most padded to the result's.
     let in_place = Emitter::new(fused).locate(source, &Expr::coordinates(shape)).filter(|location| {
         let own = &fused.ty(fused.node.inputs[location.operand]).shape;
-        own.len() == shape.len() && location.address == row_major(own).at(&Expr::coordinates(shape))
+        let others = [&node.inputs[..target], &node.inputs[target + 1..]].concat();
+        !fused.reads(&others, |operand| operand == location.operand)
+            && own.len() == shape.len()
+            && location.address == row_major(own).at(&Expr::coordinates(shape))
     });
     let destination = fused.buffers[fused.node.inputs.len() + result];
     Stage {

@@ -47,7 +47,13 @@ pub(crate) fn generate(graph: &Graph, target: &Target) -> Result<Program, Error>
     if !results.iter().all(|result| written.contains(result)) || buffers.len() != arguments.len() + results.len() {
         return Err(unfused("an output"));
     }
-    let mut scheduler = Scheduler { graph, program, buffers, kernels: HashMap::new() };
+    let mut readers = vec![0; arguments.len()];
+    for value in graph.body.nodes.iter().flat_map(Node::uses) {
+        if let Some(&Buffer::Input(position)) = buffers.get(&value) {
+            readers[position] += 1;
+        }
+    }
+    let mut scheduler = Scheduler { graph, program, buffers, readers, kernels: HashMap::new() };
     scheduler.program.steps = scheduler.block(&graph.body, &[])?;
     Ok(scheduler.program)
 }
@@ -60,6 +66,8 @@ struct Scheduler<'g> {
     graph: &'g Graph,
     program: Program,
     buffers: HashMap<ValueId, Buffer>,
+    /// How many nodes use each input.
+    readers: Vec<usize>,
     /// The position in the program of each kernel, by source.
     kernels: HashMap<String, usize>,
 }
@@ -214,8 +222,11 @@ impl Scheduler<'_> {
                 Some(_) => (0.into(), self.graph.tensor(node.outputs[0]).bytes() * 2),
                 None => (fused.flops(), Expr::sum(fused.buffer_types().map(|ty| ty.bytes()))),
             };
+            // An input may be overwritten only by the one kernel that reads it.
+            let sole_reader = |[source, _]: &[Buffer; 2]| matches!(source, Buffer::Input(at) if self.readers[*at] == 1);
+            let unless_same = stage.unless_same.filter(sole_reader);
             let launches = if at_load { &mut self.program.prepare } else { &mut steps.segment.launches };
-            launches.push(Launch { variants, unless_same: stage.unless_same, nodes: fused.labels(), flops, bytes });
+            launches.push(Launch { variants, unless_same, nodes: fused.labels(), flops, bytes });
         }
         Ok(())
     }

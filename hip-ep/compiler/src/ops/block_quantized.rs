@@ -47,12 +47,43 @@ impl<'b> Weights<'b> {
         bits: i64,
         block: i64,
     ) -> Result<Self> {
+        Self::pack(bytes, scales, zeros, shape, shape[2] * block, bits, block)
+    }
+
+    /// With one scale to a row. `shape` is `[g, n, k]`.
+    pub fn by_row(
+        bytes: Tensor<'b>,
+        scales: Tensor<'b>,
+        zeros: Option<Tensor<'b>>,
+        shape: [i64; 3],
+        bits: i64,
+    ) -> Result<Self> {
+        let block = (shape[2].max(64) as u64).next_power_of_two() as i64;
+        Self::pack(bytes, scales, zeros, [shape[0], shape[1], 1], shape[2], bits, block)
+    }
+
+    /// The matrices that `indices` names.
+    pub fn of(self, indices: Tensor<'b>) -> Self {
+        let [words, scales, zeros] = [self.words, self.scales, self.zeros].map(|part| take(part, 0, indices));
+        Self { words, scales, zeros, ..self }
+    }
+
+    fn pack(
+        bytes: Tensor<'b>,
+        scales: Tensor<'b>,
+        zeros: Option<Tensor<'b>>,
+        shape: [i64; 3],
+        depth: i64,
+        bits: i64,
+        block: i64,
+    ) -> Result<Self> {
         ensure!([2, 4, 8].contains(&bits), "{bits}-bit weights are not supported");
         ensure!((16..=1 << 20).contains(&block) && block.count_ones() == 1, "its block size is {block}");
         ensure!(bytes.dtype() == DType::U8 && scales.dtype().bits() <= 32, "its weights or scales have the wrong type");
+        ensure!(depth * bits % 32 == 0, "a row of its weights is not a multiple of four bytes");
         let [g, n, blocks] = shape;
         let rows = |length: i64| [g.into(), n.into(), length.into()];
-        let row_bytes = blocks * block * bits / 8;
+        let row_bytes = depth * bits / 8;
         let padded_bytes = (row_bytes + 15) / 16 * 16;
         let zeros = match zeros {
             None => scales.like(1 << (bits - 1)).broadcast_to(&rows(blocks)),

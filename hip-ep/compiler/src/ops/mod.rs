@@ -7,8 +7,10 @@ mod block_quantized;
 mod control;
 mod convolution;
 mod elementwise;
+mod experts;
 mod group_query;
 mod indexing;
+mod linear_attention;
 mod matmul;
 mod normalization;
 mod ordering;
@@ -43,8 +45,10 @@ const FAMILIES: &[Family] = &[
     control::OPERATORS,
     convolution::OPERATORS,
     elementwise::OPERATORS,
+    experts::OPERATORS,
     group_query::OPERATORS,
     indexing::OPERATORS,
+    linear_attention::OPERATORS,
     matmul::OPERATORS,
     normalization::OPERATORS,
     ordering::OPERATORS,

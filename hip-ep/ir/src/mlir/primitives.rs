@@ -31,6 +31,7 @@ pub fn write(op: &Op) -> Dictionary {
         Op::Reduce { combine, axes } => attrs![combine = combine.name(), axes = axes],
         Op::Scan(combine) => attrs![combine = combine.name()],
         Op::Sort { descending } => attrs![descending = descending],
+        Op::Recurrence { delta } => attrs![delta = delta],
         Op::QuantizedContract { bits, block } => attrs![bits = bits, block = block],
         Op::Attention { scale, softcap, zero_nan } => attrs![scale = scale, softcap = softcap, zero_nan = zero_nan],
         Op::Scatter { index, limits, combine } => {
@@ -79,6 +80,7 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
         "reduce" => Op::Reduce { combine: a.named("combine", Combine::from_name)?, axes: a.integer("axes")? },
         "scan" => Op::Scan(a.named("combine", Combine::from_name)?),
         "sort" => Op::Sort { descending: a.flag("descending")? },
+        "recurrence" => Op::Recurrence { delta: a.flag("delta")? },
         "quantized_contract" => Op::QuantizedContract { bits: a.integer("bits")?, block: a.integer("block")? },
         "attention" => {
             Op::Attention { scale: a.float("scale")?, softcap: a.float("softcap")?, zero_nan: a.flag("zero_nan")? }

@@ -1,0 +1,115 @@
+"""MoE and QMoE, against a reference in NumPy and, where it has the form, the CPU provider."""
+
+import numpy as np
+import pytest
+
+from harness import F16, F32, F64, Graph, check, provider_session, random_inputs
+from harness.quantize import quantized
+
+EXPERTS, HIDDEN, INNER = 6, 96, 64
+SWIGLU = {"activation_type": "swiglu", "activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 2.0}
+TOKENS = [{"tokens": count} for count in (1, 3, 20, 110)]
+
+
+def swiglu(gate, linear):
+    gate = np.minimum(gate, 2)
+    return gate / (1 + np.exp(-1.702 * gate)) * (np.clip(linear, -2, 2) + 1)
+
+
+ACTIVATIONS = {
+    "interleaved": ({**SWIGLU, "swiglu_fusion": 1}, lambda y, _: swiglu(y[::2], y[1::2])),
+    "halves": ({**SWIGLU, "swiglu_fusion": 2}, lambda y, _: swiglu(y[:INNER], y[INNER:])),
+    "third": ({"activation_type": "silu"}, lambda y, third: y / (1 + np.exp(-y)) * third),
+    "relu": ({"activation_type": "relu"}, lambda y, _: np.maximum(y, 0)),
+}
+
+
+def mixture(dtype, form, normalize=1, bits=None, block=32, zero_points=None):
+    """A model with two experts to a token, and the function that it computes."""
+    g, (attributes, activation) = Graph(), ACTIVATIONS[form]
+    sizes = [(INNER * (2 if "swiglu_fusion" in attributes else 1), HIDDEN), (HIDDEN, INNER), (INNER, HIDDEN)]
+    inputs, zeros, layers = (
+        [g.input(dtype, ["tokens", HIDDEN]), g.input(dtype, ["tokens", EXPERTS], name="logits")],
+        [],
+        [],
+    )
+    for rows, depth in sizes[: 3 if form == "third" else 2]:
+        bias = g.rng.standard_normal((EXPERTS, rows)).astype(dtype)
+        if bits:
+            packed, scales, zero, matrix = quantized(dtype, EXPERTS * rows, depth, bits, block or depth, zero_points)
+            inputs += [packed.reshape(EXPERTS, rows, -1), scales.reshape(EXPERTS, rows, *([-1] if block else []))]
+            zeros.append(zero if zero is None else zero.reshape(EXPERTS, rows, -1))
+        else:
+            matrix = (g.rng.standard_normal((EXPERTS * rows, depth)) / 8).astype(dtype)
+            inputs.append(matrix.reshape(EXPERTS, rows, depth))
+        inputs.append(bias)
+        layers.append((matrix.reshape(EXPERTS, rows, depth).astype(F64), bias))
+    if bits:
+        inputs += [None] * (11 - len(inputs)) + zeros
+        attributes = {**attributes, "expert_weight_bits": bits, "block_size": block}
+    g.output(
+        g.op(
+            "QMoE" if bits else "MoE",
+            *inputs,
+            k=2,
+            normalize_routing_weights=normalize,
+            domain="com.microsoft",
+            **attributes,
+        )
+    )
+
+    def token(x, logits):
+        shares, chosen = np.exp(logits.astype(F64)), np.argsort(-logits, kind="stable")[:2]
+        shares /= shares[chosen].sum() if normalize else shares.sum()
+        total = 0
+        for expert in chosen:
+            first, *third = (matrix[expert] @ x + bias[expert] for matrix, bias in layers[::2])
+            total += shares[expert] * (layers[1][0][expert] @ activation(first, *third or [0]) + layers[1][1][expert])
+        return total
+
+    return g, lambda x, logits: np.array([token(*pair) for pair in zip(x, logits, strict=True)]).astype(dtype)
+
+
+@pytest.mark.parametrize(("dtype", "form", "normalize"), [(F16, "interleaved", 1), (F32, "third", 0), (F32, "relu", 1)])
+def test_dense(dtype, form, normalize):
+    g, reference = mixture(dtype, form, normalize)
+    check(g, *TOKENS, reference=reference)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "form", "bits", "block", "zero_points"),
+    [
+        (F16, "interleaved", 4, 32, None),
+        (F32, "halves", 8, None, None),
+        (F16, "third", 4, 16, "packed"),
+        (F16, "relu", 2, None, None),
+    ],
+)
+def test_quantized(dtype, form, bits, block, zero_points):
+    g, reference = mixture(dtype, form, bits=bits, block=block, zero_points=zero_points)
+    check(g, *TOKENS, reference=reference)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_the_cpu_provider_agrees(bits):
+    check(mixture(F32, "interleaved", bits=bits)[0], *TOKENS)
+
+
+def test_nan_logits_give_nan_for_their_token_alone():
+    g, reference = mixture(F16, "interleaved", bits=4)
+    session, inputs = provider_session(g), random_inputs(g, {"tokens": 20})
+    clean = session.run(None, inputs)[0]
+    spoiled = inputs["logits"].copy()
+    spoiled[3], spoiled[7, 2] = np.nan, np.nan
+    result = session.run(None, inputs | {"logits": spoiled})[0]
+    assert np.isnan(result[[3, 7]]).all()
+    np.testing.assert_array_equal(np.delete(result, [3, 7], 0), np.delete(clean, [3, 7], 0))
+    check(g, {"tokens": 20}, reference=reference)
+
+
+def test_experts_that_no_token_chooses_do_not_matter():
+    g, reference = mixture(F16, "relu")
+    weights = next(tensor for tensor in g.proto.initializer if list(tensor.dims) == [EXPERTS, INNER, HIDDEN])
+    weights.raw_data = np.full((INNER, HIDDEN), np.nan, F16).tobytes() + weights.raw_data[2 * INNER * HIDDEN :]
+    logits = np.random.default_rng(0).standard_normal((20, EXPERTS)) - 50 * (np.arange(EXPERTS) == 0)
+    check(g, {"tokens": 20, "logits": logits}, reference=reference)
