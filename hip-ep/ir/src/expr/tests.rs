@@ -1,3 +1,5 @@
+//! Tests of expressions.
+
 use super::eval::{floor_div, floor_mod};
 use super::*;
 
