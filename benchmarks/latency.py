@@ -30,6 +30,7 @@ import onnxruntime as ort  # noqa: E402
 import torch  # noqa: E402
 from numpy.typing import NDArray  # noqa: E402
 
+from benchmarks.provider import register  # noqa: E402
 from models import manifest  # noqa: E402
 
 JSON_VERSION = 1
@@ -56,17 +57,6 @@ class Measurement:
     median_ms: float
     p90_ms: float
     relative_l2: float
-
-
-def register(install: Path) -> Any:
-    library = install / ("bin/hipgpu.dll" if sys.platform == "win32" else "lib/libhipgpu.so")
-    if not library.is_file():
-        sys.exit(f"error: there is no {library}; run `cargo xtask build`, or give --install-dir")
-    ort.register_execution_provider_library("hipgpu", str(library.resolve()))
-    devices = [device for device in ort.get_ep_devices() if device.ep_name == "hipgpu"]
-    if not devices:
-        sys.exit("error: the provider found no GPU; `--device sim --tiny` tries this script on the simulator")
-    return devices[0]
 
 
 def provider_runs(path: Path, inputs: Inputs, device: Any, dynamic: bool) -> list[Run]:

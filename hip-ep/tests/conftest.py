@@ -29,8 +29,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     unwanted = set()
     if not config.getoption("--full") and os.environ.get("HIP_EP_TEST_FULL") != "1":
         unwanted.add("full")
-    if os.environ["HIP_EP_DEVICE"] != "sim":
-        unwanted.add("simulator")
+    unwanted.add("gpu" if os.environ["HIP_EP_DEVICE"] == "sim" else "simulator")
     left_out = {item for item in items if any(mark.name in unwanted for mark in item.iter_markers())}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

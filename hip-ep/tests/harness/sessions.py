@@ -40,9 +40,10 @@ def provider_session(
     return ort.InferenceSession(_source(model), settings, enable_fallback=False)
 
 
-def cpu_session(model: Model) -> ort.InferenceSession:
+def cpu_session(model: Model, threads: int = 1) -> ort.InferenceSession:
     # Without this entry, the CPU's u8 by s8 product saturates.
-    settings = _settings(False, {"session.x64quantprecision": "1"})
+    settings = _settings(False, {"session.x64quantprecision": "1", "session.intra_op.allow_spinning": "0"})
+    settings.intra_op_num_threads = threads
     return ort.InferenceSession(_source(model), settings, providers=["CPUExecutionProvider"])
 
 

@@ -1,0 +1,1 @@
+"""Speed measurements. Each script runs by itself; the other modules are what they share."""

@@ -1,0 +1,18 @@
+"""Registers the installed provider."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+
+def register(install: Path) -> Any:
+    library = install / ("bin/hipgpu.dll" if sys.platform == "win32" else "lib/libhipgpu.so")
+    if not library.is_file():
+        sys.exit(f"error: there is no {library}; run `cargo xtask build`, or give --install-dir")
+    ort.register_execution_provider_library("hipgpu", str(library.resolve()))
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == "hipgpu"]
+    if not devices:
+        sys.exit("error: the provider found no GPU; `--device sim --tiny` tries this script on the simulator")
+    return devices[0]
