@@ -22,7 +22,7 @@ def main() -> None:
     names = args.names or [name for name, model in models.items() if model.tested or args.all or args.list]
     for model in (models[name] for name in names):
         if args.list:
-            print(f"{model.name:16} {model.about}")
+            print(f"{model.name:26} {model.about}")
         elif args.plan:
             print(model.name, "current" if model.is_current(args.dir) else "export" if model.recipe else "download")
         else:

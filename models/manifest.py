@@ -26,12 +26,16 @@ class Download:
     revision: str
     file: str
     sha256: str
+    # Small files of the same revision that a recipe expects beside it.
+    beside: list[str] = field(default_factory=list, repr=False)
 
     def fetch(self) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
             path = Path(hf_hub_download(self.repo, self.file, revision=self.revision))
+            for name in self.beside:
+                hf_hub_download(self.repo, name, revision=self.revision)
         except Exception as error:
             raise ModelError(f"cannot download {self.file} of {self.repo}: {error}") from error
         with path.open("rb") as file:
@@ -48,6 +52,7 @@ class Model:
     tested: bool = False
     download: Download | None = None
     recipe: str | None = None
+    exporter: str = "torchscript"
     options: dict[str, Any] = field(default_factory=dict)
 
     def path(self, folder: Path) -> Path:
@@ -71,7 +76,7 @@ class Model:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             fresh = self.path(Path(scratch))
             if self.recipe:
-                self.network().export(fresh)
+                self.network().export(fresh, self.exporter)
             elif self.download:
                 shutil.copyfile(self.download.fetch(), fresh)
             else:
@@ -85,7 +90,7 @@ class Model:
 
     def _fingerprint(self) -> str:
         sources = [HERE / "network.py", HERE / "recipes" / f"{self.recipe}.py"] if self.recipe else []
-        parts = [repr((VERSION, self.download, self.options)), *(path.read_text("utf-8") for path in sources)]
+        parts = [repr((VERSION, self.download, self.exporter, self.options)), *(path.read_text("utf-8") for path in sources)]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 

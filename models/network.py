@@ -23,9 +23,22 @@ class Network:
     dynamic_axes: dict[str, dict[int, str]]
     # Puts the module in the state in which it is exported.
     exporting: Callable[[], AbstractContextManager[None]] = nullcontext
+    # The names of the outputs after the first.
+    more_outputs: tuple[str, ...] = ()
 
-    def export(self, path: Path) -> None:
+    def export(self, path: Path, exporter: str = "torchscript") -> None:
+        """`exporter` is one of PyTorch's two: `torchscript`, which traces, or `dynamo`."""
         inputs = self.inputs(2)
+        settings: dict[str, dict[str, object]] = {
+            "torchscript": {"dynamo": False, "opset_version": 17, "dynamic_axes": self.dynamic_axes},
+            "dynamo": {
+                "dynamo": True,
+                "opset_version": 20,
+                "dynamic_shapes": [self.dynamic_axes.get(name) for name in inputs],
+                "external_data": False,
+                "verbose": False,
+            },
+        }
         with warnings.catch_warnings(), torch.no_grad(), self.exporting():
             warnings.simplefilter("ignore")
             torch.onnx.export(
@@ -33,13 +46,23 @@ class Network:
                 tuple(inputs.values()),
                 str(path),
                 input_names=list(inputs),
-                output_names=[self.output],
-                dynamic_axes=self.dynamic_axes,
-                opset_version=17,
-                dynamo=False,
+                output_names=[self.output, *self.more_outputs],
+                **settings[exporter],
             )
         if next(self.module.parameters()).dtype == torch.float16:
             _require_half_weights(path)
+
+
+def seeded_normal(*shape: int, dtype: str) -> torch.Tensor:
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(1)).to(getattr(torch, dtype))
+
+
+def seed_vectors(module: torch.nn.Module) -> None:
+    """Biases start as zeros and scales as ones, which would hide an operator that ignores them."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter), alpha=0.05)
 
 
 def _require_half_weights(path: Path) -> None:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from models.network import Network
+from models.network import Network, seed_vectors
 
 
 class Pooled(torch.nn.Module):
@@ -26,7 +26,7 @@ def build(weights: Path | None, dtype: str, length: int = 128, **config: int) ->
     if weights:
         bert.load_state_dict(safetensors.torch.load_file(weights))
     else:
-        _seed_vectors(bert)
+        seed_vectors(bert)
 
     @contextmanager
     def exporting() -> Iterator[None]:
@@ -46,11 +46,3 @@ def build(weights: Path | None, dtype: str, length: int = 128, **config: int) ->
     tokens = {0: "batch_size", 1: "sequence_length"}
     axes = {"input_ids": tokens, "attention_mask": tokens, "pooled": {0: "batch_size"}}
     return Network(Pooled(bert).eval().to(getattr(torch, dtype)), inputs, "pooled", axes, exporting)
-
-
-def _seed_vectors(bert: torch.nn.Module) -> None:
-    """Biases start as zeros and scales as ones, which would hide an operator that ignores them."""
-    with torch.no_grad():
-        for parameter in bert.parameters():
-            if parameter.dim() == 1:
-                parameter.add_(torch.randn_like(parameter), alpha=0.05)
