@@ -90,7 +90,10 @@ class Model:
 
     def _fingerprint(self) -> str:
         sources = [HERE / "network.py", HERE / "recipes" / f"{self.recipe}.py"] if self.recipe else []
-        parts = [repr((VERSION, self.download, self.exporter, self.options)), *(path.read_text("utf-8") for path in sources)]
+        parts = [
+            repr((VERSION, self.download, self.exporter, self.options)),
+            *(path.read_text("utf-8") for path in sources),
+        ]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 

@@ -4,6 +4,7 @@ It has that kind's parts: a sinusoidal time embedding, residual blocks with grou
 gated feed-forward layers, strided and upsampling convolutions, and skip connections.
 """
 
+import itertools
 from pathlib import Path
 
 import torch
@@ -52,7 +53,7 @@ class Stage(nn.Module):
 class UNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        steps = list(zip(WIDTHS, WIDTHS[1:], strict=False))
+        steps = list(itertools.pairwise(WIDTHS))
         self.time = nn.Sequential(nn.Linear(TIME, TIME), nn.SiLU(), nn.Linear(TIME, TIME), nn.SiLU())
         self.enter, self.leave = nn.Conv2d(LATENT, WIDTHS[0], 3, padding=1), _normed_convolution(WIDTHS[0], LATENT)
         self.down = nn.ModuleList(Stage(fine, fine) for fine, _ in steps)

@@ -28,7 +28,9 @@ class Decoder(torch.nn.Module):
 
 def build(weights: Path, part: str, dtype: str) -> Network:
     attention = "eager" if dtype == "float16" else "sdpa"
-    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(weights.parent, attn_implementation=attention)
+    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(
+        weights.parent, attn_implementation=attention
+    )
     whisper.to(getattr(torch, dtype))
     config = whisper.config
 

@@ -56,7 +56,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         Ok(())
     });
     stage("LIT tests", &|| lit::run_all(sh, dirs, options.jobs));
-    stage("Models", &|| models::run(sh, &models::Args::default()));
+    stage("Models", &|| models::run(sh, &models::Args { all: args.full, ..models::Args::default() }));
     stage("Python tests", &|| {
         let workers = options.jobs.map_or("auto".to_owned(), |jobs| jobs.to_string());
         let pytest = pytest(sh, &python, dirs).env("MLIR_OPT", deps::mlir_opt(sh)?);

@@ -95,6 +95,12 @@ pub enum Op {
     Read(Vec<Symbol>),
     /// Names an expression, to keep those built on it short.
     Define(Symbol, Expr),
+    /// Binds the symbol to the next of this node's own stream of random 64-bit numbers. With a seed, the stream is
+    /// the same each time that the model is opened.
+    Draw {
+        symbol: Symbol,
+        seed: Option<i64>,
+    },
     /// Runs region 0 if `condition` is non-zero, else region 1, and yields that region's results.
     If {
         condition: Expr,
@@ -137,6 +143,7 @@ impl Op {
             Self::Check { .. } => "check",
             Self::Read(_) => "read",
             Self::Define(..) => "define",
+            Self::Draw { .. } => "draw",
             Self::If { .. } => "if",
             Self::While { .. } => "while",
             Self::Kernel(_) => "kernel",

@@ -131,7 +131,7 @@ fn signature(graph: &Graph, node: &Node) -> Outcome {
             require(homes.eq(outputs.iter().map(|ty| ty.rank())), "needs a home of the right rank for each result")
         }
         _ if !node.regions.is_empty() => Err("takes no region"),
-        (Op::Check { .. } | Op::Define(..), [], []) => Ok(()),
+        (Op::Check { .. } | Op::Define(..) | Op::Draw { .. }, [], []) => Ok(()),
         (Op::Read(symbols), [source], []) => require(
             !source.dtype.is_float() && source.count().as_const() == Some(symbols.len() as i64),
             "needs one integer for each symbol",

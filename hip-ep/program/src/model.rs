@@ -164,6 +164,12 @@ pub enum Step {
     },
     /// Evaluates all the expressions, then binds the symbols.
     Bind(Vec<(Symbol, Expr)>),
+    /// Binds the symbol to the next of this step's own stream of random numbers, which goes on from run to run.
+    /// Without a seed, each load of the program starts another stream.
+    Draw {
+        symbol: Symbol,
+        seed: Option<i64>,
+    },
     /// Reads all the sources, then makes each held slot refer to its source. No bytes are copied.
     Move(Vec<(usize, Buffer)>),
     /// Drops what these held slots refer to. Whatever is still held is dropped when the run ends.

@@ -74,6 +74,7 @@ impl Program {
                 symbols.iter().try_for_each(|&symbol| self.symbol(symbol))
             }
             Step::Bind(bindings) => bindings.iter().try_for_each(|(symbol, _)| self.symbol(*symbol)),
+            Step::Draw { symbol, .. } => self.symbol(*symbol),
             Step::Move(moves) => moves
                 .iter()
                 .try_for_each(|&(slot, source)| self.buffer(Buffer::Held(slot), 0).and(self.buffer(source, 0))),

@@ -1,6 +1,8 @@
 //! One run: binds the inputs, follows the program's steps, and delivers the outputs.
 
+use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use hip_ep_device::{Address, Buffer as Memory};
 use hip_ep_ir::{DType, Expr, Scalar, Symbol};
@@ -28,6 +30,8 @@ pub enum Action {
         symbols: Vec<Symbol>,
     },
     Bind(Vec<(Symbol, Expr)>),
+    /// With the position in its stream.
+    Draw(Symbol, AtomicU64),
     Move(Vec<(usize, Buffer)>),
     Release(Vec<usize>),
     If {
@@ -51,6 +55,10 @@ impl Action {
             }
             Step::Read { buffer, dtype, symbols } => Action::Read { buffer, dtype, symbols },
             Step::Bind(bindings) => Action::Bind(bindings),
+            Step::Draw { symbol, seed } => {
+                let start = seed.map_or_else(|| RandomState::new().hash_one(0), |seed| scrambled(seed as u64));
+                Action::Draw(symbol, start.into())
+            }
             Step::Move(moves) => Action::Move(moves),
             Step::Release(slots) => Action::Release(slots),
             Step::If { condition, then, otherwise } => Action::If {
@@ -62,6 +70,14 @@ impl Action {
         };
         steps.into_iter().map(action).collect()
     }
+}
+
+/// The SplitMix64 generator's number at a position.
+fn scrambled(position: u64) -> u64 {
+    let x = position.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
 }
 
 /// The memory behind an input, an output or a held slot.
@@ -198,6 +214,9 @@ impl<'a> Run<'a> {
                     for ((symbol, _), value) in bindings.iter().zip(values) {
                         self.symbols[symbol.id as usize] = value;
                     }
+                }
+                Action::Draw(symbol, position) => {
+                    self.symbols[symbol.id as usize] = scrambled(position.fetch_add(1, Ordering::Relaxed)) as i64;
                 }
                 Action::Move(moves) => {
                     let sources: Vec<Slot> = moves.iter().map(|&(_, source)| self.slot(source)).collect();

@@ -119,6 +119,7 @@ impl Scheduler<'_> {
                     values: values.clone(),
                 }),
                 Op::Define(symbol, value) => steps.done.push(Step::Bind(vec![(*symbol, value.clone())])),
+                &Op::Draw { symbol, seed } => steps.done.push(Step::Draw { symbol, seed }),
                 Op::Kernel(kernel) => self.kernel(node, kernel, &mut steps, |value| last_use(value) > stretch)?,
                 _ => {
                     steps.flush();

@@ -113,7 +113,7 @@ impl<'g> Fuser<'g> {
 
     fn node(&mut self, node: Node) {
         match node.op {
-            Op::Check { .. } | Op::Define(..) => return self.epoch().head.push(node),
+            Op::Check { .. } | Op::Define(..) | Op::Draw { .. } => return self.epoch().head.push(node),
             Op::Read(_) | Op::If { .. } | Op::While { .. } => return self.barrier(node),
             _ => self.constants.note(self.graph, &node),
         }

@@ -103,11 +103,31 @@ impl Builder {
         }
         if host::is_small(&ty) {
             let operands: Option<Vec<_>> = inputs.iter().map(|&input| Some((input.ty(), self.known(input)?))).collect();
-            if let Some(elements) = operands.and_then(|operands| host::fold(&op, &operands, &ty)) {
-                return self.elements(ty, elements);
+            if let Some(operands) = operands
+                && let Some(elements) = host::fold(&op, &operands, &ty)
+            {
+                return self.folded(op, inputs, ty, elements);
             }
         }
         self.push(op, inputs, vec![ty], Vec::new())[0]
+    }
+
+    /// The result of a primitive whose elements the host has worked out.
+    fn folded(&self, op: Op, inputs: &[Tensor<'_>], ty: TensorType, elements: Vec<Known>) -> Tensor<'_> {
+        if elements.iter().any(|element| matches!(element, Known::Fraction(_))) {
+            // The device computes these if they are ever needed as floats.
+            let tensor = self.push(op, inputs, vec![ty], Vec::new())[0];
+            self.0.borrow_mut().known.insert(tensor.id, elements.into());
+            return tensor;
+        }
+        for operand in inputs.iter().filter(|_| !ty.dtype.is_float()).filter_map(|&input| self.known(input)) {
+            for element in operand.iter() {
+                if let Known::Fraction(fraction) = element {
+                    self.check(fraction.is_exact.clone(), "a size is too large to pass through floats exactly", &[]);
+                }
+            }
+        }
+        self.elements(ty, elements)
     }
 
     /// A tensor that no one can read an element of.
@@ -146,6 +166,19 @@ impl Builder {
     /// A tensor of integers or booleans, each a function of its coordinates.
     pub fn iota(&self, dtype: DType, shape: &[Expr], value: impl FnOnce(&[Expr]) -> Expr) -> Tensor<'_> {
         self.emit(Op::Iota(value(&Expr::coordinates(shape))), &[], TensorType::new(dtype, shape))
+    }
+
+    /// The vector `0, 1, …` of this length.
+    pub fn counting(&self, dtype: DType, length: &Expr) -> Tensor<'_> {
+        let integer = if dtype.bits() == 64 { DType::I64 } else { DType::I32 };
+        self.iota(integer, std::slice::from_ref(length), |at| at[0].clone()).cast(dtype)
+    }
+
+    /// A random `int64` scalar, new each time that the run comes here.
+    pub fn draw(&self, seed: Option<i64>) -> Tensor<'_> {
+        let symbol = self.symbol(true);
+        self.push(Op::Draw { symbol, seed }, &[], Vec::new(), Vec::new());
+        self.push(Op::Iota(symbol.into()), &[], vec![TensorType::new(DType::I64, [])], Vec::new())[0]
     }
 
     fn elements(&self, ty: TensorType, elements: Vec<Known>) -> Tensor<'_> {

@@ -5,6 +5,8 @@ use std::rc::Rc;
 
 use hip_ep_ir::{DType, Expr, Op, Scalar, ScalarOp, TensorType};
 
+use super::fraction::{self, Fraction};
+
 const MOST_ELEMENTS: i64 = 64;
 /// Longer expressions are left to the device, since arithmetic can double their length at each step.
 const LONGEST: usize = 512;
@@ -13,6 +15,7 @@ const LONGEST: usize = 512;
 pub(super) enum Known {
     Int(Expr),
     Float(f64),
+    Fraction(Fraction),
 }
 
 impl Known {
@@ -20,6 +23,7 @@ impl Known {
         match self {
             Self::Int(expr) => expr.as_const().map(Scalar::Int),
             Self::Float(value) => Some(Scalar::Float(*value)),
+            Self::Fraction(_) => None,
         }
     }
 
@@ -103,6 +107,7 @@ fn scalar(op: ScalarOp, arguments: &[&Known], from: DType, to: DType) -> Option<
             Some(condition) => (*if condition != 0 { then } else { otherwise }).clone(),
             None => Known::Int(condition.select(then.as_int()?, otherwise.as_int()?)),
         },
+        _ if fraction::is_involved(op, arguments, to) => return fraction::apply(op, arguments, from, to),
         (ScalarOp::Cast, [Known::Int(a)]) if to == DType::Bool => Known::Int(a.differs(0)),
         (ScalarOp::Cast | ScalarOp::Narrow, [a]) => (*a).clone(),
         (_, [Known::Int(a), ..]) => Known::Int(integer(op, a, &arguments.last()?.as_int()?, from)?),
@@ -111,6 +116,7 @@ fn scalar(op: ScalarOp, arguments: &[&Known], from: DType, to: DType) -> Option<
     };
     match (value.as_scalar(), &value) {
         (Some(number), _) => Scalar::decode(to, &number.encode(to), 0).map(Known::from),
+        (None, Known::Fraction(_)) => Some(value),
         (None, Known::Int(expr)) if is_symbolic(to) && expr.weight() <= LONGEST => Some(value),
         _ => None,
     }

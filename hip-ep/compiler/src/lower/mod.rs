@@ -2,6 +2,7 @@
 
 mod builder;
 mod control;
+mod fraction;
 mod host;
 mod node;
 mod tensor;
@@ -9,6 +10,7 @@ mod views;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use hip_ep_ir::{Atom, Block, Expr, Graph, Node, Op, Symbol, TensorType, Type, ValueId};
 
@@ -206,7 +208,9 @@ impl<'b> Lowering<'b> {
                 let given = |&value: &ValueId| (self.source[value].ty != Type::None).then(|| self.tensor(value));
                 let inputs = node.inputs.iter().map(|value| given(value).transpose()).collect::<Result<_>>()?;
                 let onnx = Onnx::new(self, node, op, inputs);
-                let results = lower(&onnx)?;
+                // Lowerings check what they rely on. One that misses a case must still only decline its node.
+                let results = catch_unwind(AssertUnwindSafe(|| lower(&onnx)))
+                    .unwrap_or_else(|_| decline!("its inputs or attributes have a form that was not foreseen"))?;
                 onnx.finish()?;
                 Ok(results)
             }

@@ -138,11 +138,43 @@ impl<'l, 'b> Onnx<'l, 'b> {
         self.typed(name, "a list of integers", list)
     }
 
-    /// An attribute that names an element type.
+    pub fn floats(&self, name: &str) -> Result<Option<Vec<f64>>> {
+        self.typed(name, "a list of numbers", |value| match value {
+            Attribute::Floats(list) => Some(list.iter().map(|&float| float.into()).collect()),
+            Attribute::Ints(list) => Some(list.iter().map(|&int| int as f64).collect()),
+            _ => None,
+        })
+    }
+
+    pub fn strings(&self, name: &str) -> Result<Option<&'b [String]>> {
+        self.typed(name, "a list of strings", |value| match value {
+            Attribute::Strings(list) => Some(&list[..]),
+            Attribute::Ints(list) if list.is_empty() => Some(&[][..]),
+            _ => None,
+        })
+    }
+
+    /// A string attribute that must be one of `choices`, of which the first is the default.
+    pub fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
+        let given = self.string(name, choices[0])?;
+        let found = choices.iter().copied().find(|&choice| choice == given);
+        found.ok_or_else(|| Decline(format!("{name} '{given}' is not supported")))
+    }
+
+    /// An input that must have one element, as a scalar.
+    pub fn scalar(&self, position: usize) -> Option<Tensor<'b>> {
+        self.optional(position).map(|x| x.expect_shape(&vec![1.into(); x.rank()], "a scalar input").reshape(&[]))
+    }
+
+    pub fn required_scalar(&self, position: usize) -> Result<Tensor<'b>> {
+        self.scalar(position).map_or_else(|| self.input(position), Ok)
+    }
+
+    /// An attribute that names an element type. Zero names none.
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
         let known =
             |code| DType::from_onnx(code).ok_or_else(|| Decline(format!("element type {code} is not supported")));
-        self.optional_int(name)?.map(known).transpose()
+        self.optional_int(name)?.filter(|&code| code != 0).map(known).transpose()
     }
 
     /// The attribute `axis`, counted from the front of `rank` dimensions.

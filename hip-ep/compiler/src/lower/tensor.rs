@@ -3,7 +3,7 @@
 //! Methods that cannot fail on a valid model return a tensor whatever happens, and leave a mismatch with the
 //! builder, which declines the node for it.
 
-use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::ops::{Add, Div, Mul, Neg, Not, Sub};
 
 use hip_ep_ir::{Combine, DType, Data, Expr, Op, Scalar, ScalarOp, TensorType, ValueId};
 
@@ -16,7 +16,7 @@ pub(crate) struct Tensor<'b> {
     pub id: ValueId,
 }
 
-/// The other side of an operation: a tensor, or a number that takes the first side's element type.
+/// The other side of an operation: a tensor, or a number or size that takes the first side's element type.
 pub(crate) trait Operand<'b> {
     fn beside(self, other: Tensor<'b>) -> Tensor<'b>;
 }
@@ -27,7 +27,19 @@ impl<'b> Operand<'b> for Tensor<'b> {
     }
 }
 
-impl<'b, T: Into<Scalar>> Operand<'b> for T {
+impl<'b> Operand<'b> for &Expr {
+    fn beside(self, other: Tensor<'b>) -> Tensor<'b> {
+        other.b.size(other.dtype(), self)
+    }
+}
+
+impl<'b> Operand<'b> for i64 {
+    fn beside(self, other: Tensor<'b>) -> Tensor<'b> {
+        other.like(self)
+    }
+}
+
+impl<'b> Operand<'b> for f64 {
     fn beside(self, other: Tensor<'b>) -> Tensor<'b> {
         other.like(self)
     }
@@ -103,6 +115,14 @@ impl<'b> Tensor<'b> {
 
     pub fn cast(self, dtype: DType) -> Self {
         self.convert(ScalarOp::Cast, dtype)
+    }
+
+    /// The same bits as another type of the same width.
+    pub fn bitcast(self, dtype: DType) -> Self {
+        if dtype.bits() != self.dtype().bits() {
+            self.b.fail(format!("{} and {dtype} differ in width", self.dtype()));
+        }
+        self.convert(ScalarOp::Bitcast, dtype)
     }
 
     /// In `float32` if it is of a half type. Operators of several steps start so, and end with
@@ -188,6 +208,34 @@ impl<'b> Tensor<'b> {
 
     pub fn max(self, other: impl Operand<'b>) -> Self {
         self.binary(ScalarOp::Max, other)
+    }
+
+    pub fn min(self, other: impl Operand<'b>) -> Self {
+        self.binary(ScalarOp::Min, other)
+    }
+
+    pub fn clamp(self, low: impl Operand<'b>, high: impl Operand<'b>) -> Self {
+        self.max(low).min(high)
+    }
+
+    pub fn floor(self) -> Self {
+        self.unary(ScalarOp::Floor)
+    }
+
+    pub fn round(self) -> Self {
+        self.unary(ScalarOp::Round)
+    }
+
+    pub fn and(self, other: impl Operand<'b>) -> Self {
+        self.binary(ScalarOp::And, other)
+    }
+
+    pub fn or(self, other: impl Operand<'b>) -> Self {
+        self.binary(ScalarOp::Or, other)
+    }
+
+    pub fn at_least(self, other: impl Operand<'b>) -> Self {
+        other.beside(self).binary(ScalarOp::LessOrEqual, self)
     }
 
     pub fn equal(self, other: impl Operand<'b>) -> Self {
@@ -281,5 +329,13 @@ impl Neg for Tensor<'_> {
 
     fn neg(self) -> Self {
         self.unary(ScalarOp::Neg)
+    }
+}
+
+impl Not for Tensor<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        self.unary(ScalarOp::Not)
     }
 }

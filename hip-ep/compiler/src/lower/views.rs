@@ -134,6 +134,24 @@ impl<'b> Tensor<'b> {
         self.transpose(&permutation)
     }
 
+    /// A vector as a tensor of `rank` dimensions that varies along `axis`.
+    pub fn along(self, axis: usize, rank: usize) -> Self {
+        let size = |other| if other == axis { self.count() } else { 1.into() };
+        self.reshape(&(0..rank).map(size).collect::<Vec<_>>())
+    }
+
+    /// The slice at `position` along `axis`, which must exist, without that axis.
+    pub fn pick(self, axis: usize, position: impl Into<Expr>) -> Self {
+        let mut shape = self.shape();
+        shape.remove(axis);
+        self.view(&shape, |at| [&at[..axis], &[position.into()], &at[axis..]].concat())
+    }
+
+    /// The elements in reverse order along `axis`.
+    pub fn flipped(self, axis: usize) -> Self {
+        self.view(&self.shape(), |at| [&at[..axis], &[self.dim(axis) - 1 - &at[axis]], &at[axis + 1..]].concat())
+    }
+
     /// Inserts an axis of size 1.
     pub fn unsqueeze(self, axis: usize) -> Self {
         let mut shape = self.shape();

@@ -2,7 +2,7 @@
 
 use hip_ep_ir::Expr;
 
-use crate::lower::Builder;
+use crate::lower::{Builder, Onnx, Result, ensure};
 
 /// For each axis of a tensor, the condition that it is in the set. All are constants unless the axes are data.
 pub struct AxisSet(pub Vec<Expr>);
@@ -54,4 +54,21 @@ impl AxisSet {
         let size = |(member, position): (&Expr, Expr)| b.dimension(member.select(1, Builder::pick(shape, &position)));
         self.0.iter().zip(self.positions_outside()).map(size).collect()
     }
+}
+
+/// `shape` seen as three sizes: those before `axis`, which data may choose, that one, and those after.
+pub fn around(b: &Builder, shape: &[Expr], axis: &Expr) -> [Expr; 3] {
+    let span = |within: &dyn Fn(Expr) -> Expr| {
+        let sizes = (0..).zip(shape).map(|(at, size): (i64, _)| b.dimension(within(axis - at).select(size, 1)));
+        b.dimension(Expr::product(&sizes.collect::<Vec<_>>()))
+    };
+    [span(&|ahead| ahead.at_least(1)), span(&|ahead| ahead.equals(0)), span(&|ahead| ahead.less_than(0))]
+}
+
+/// The attribute `axes`, each counted from the front and listed once.
+pub fn listed(n: &Onnx<'_, '_>, rank: usize) -> Result<Option<Vec<usize>>> {
+    let Some(axes) = n.ints("axes")?.filter(|axes| !axes.is_empty()) else { return Ok(None) };
+    let axes: Vec<usize> = axes.into_iter().map(|axis| Onnx::wrap_axis(axis, rank)).collect::<Result<_>>()?;
+    ensure!((0..axes.len()).all(|at| !axes[..at].contains(&axes[at])), "an axis is listed twice");
+    Ok(Some(axes))
 }

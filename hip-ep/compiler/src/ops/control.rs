@@ -1,6 +1,6 @@
 //! `If`, `Loop` and `Scan`.
 
-use hip_ep_ir::{DType, Expr};
+use hip_ep_ir::DType;
 
 use super::{Family, Lowered};
 use crate::lower::{Onnx, Result, Tensor, Turn, decline, ensure};
@@ -23,12 +23,25 @@ fn repeat<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
 }
 
 fn reversed_if(x: Tensor<'_>, backward: i64) -> Tensor<'_> {
-    x.view(&x.shape(), |at| [&[if backward != 0 { x.dim(0) - 1 - &at[0] } else { at[0].clone() }], &at[1..]].concat())
+    if backward != 0 { x.flipped(0) } else { x }
 }
 
 fn scan<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    ensure!(n.since(9), "the batched form of opset 8 is not supported");
-    let inputs = n.inputs()?;
+    if n.since(9) {
+        return scan_once(n, &n.inputs()?, "scan_input_directions");
+    }
+    // In opset 8, every input has a batch axis, after optional lengths that are not supported.
+    let inputs: Vec<Tensor<'b>> =
+        (1..n.input_count().max(2)).map(|position| n.input(position)).collect::<Result<_>>()?;
+    ensure!(inputs.iter().all(|x| x.rank() > 0), "an input has no batch axis");
+    let batch = inputs.iter().fold(inputs[0].dim(0), |batch, x| n.b.same(&batch, &x.dim(0), "batch sizes"));
+    n.b.repeat(Some(batch), 1.into(), &[], |number, _| {
+        let own: Vec<Tensor<'b>> = inputs.iter().map(|x| x.pick(0, number)).collect();
+        Ok(Turn { carried: Vec::new(), stacked: scan_once(n, &own, "directions")?, again: 1.into() })
+    })
+}
+
+fn scan_once<'b>(n: &Onnx<'_, 'b>, inputs: &[Tensor<'b>], directions: &str) -> Lowered<'b> {
     let Some(states) =
         inputs.len().checked_sub(n.required_int("num_scan_inputs")? as usize).filter(|&s| s < inputs.len())
     else {
@@ -38,7 +51,7 @@ fn scan<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         |name: &str, position: usize| Ok(n.ints(name)?.and_then(|list| list.get(position).copied()).unwrap_or(0));
     let in_order = |(position, &x): (usize, &Tensor<'b>)| {
         let axis = Onnx::wrap_axis(setting("scan_input_axes", position)?, x.rank())?;
-        Ok(reversed_if(x.move_axis(axis, 0), setting("scan_input_directions", position)?))
+        Ok(reversed_if(x.move_axis(axis, 0), setting(directions, position)?))
     };
     let sequences: Vec<Tensor<'b>> = inputs[states..].iter().enumerate().map(in_order).collect::<Result<_>>()?;
     let length = sequences
@@ -46,8 +59,7 @@ fn scan<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         .fold(sequences[0].dim(0), |length, x| n.b.same(&length, &x.dim(0), "the lengths of its inputs"));
 
     let mut results = n.b.repeat(Some(length), 1.into(), &inputs[..states], |number, carried| {
-        let element =
-            |x: &Tensor<'b>| x.view(&x.shape()[1..], |at: &[Expr]| [std::slice::from_ref(number), at].concat());
+        let element = |x: &Tensor<'b>| x.pick(0, number);
         let results =
             n.run_body(0, &carried.iter().copied().chain(sequences.iter().map(element)).collect::<Vec<_>>())?;
         ensure!(results.len() >= states, "its body has too few outputs");

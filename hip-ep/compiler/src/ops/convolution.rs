@@ -30,7 +30,16 @@ pub fn convolve<'b>(n: &Onnx<'_, 'b>, x: Tensor<'b>, weights: Tensor<'b>) -> Res
     let mut input = x.shape();
     input[1] = &shape[1] * groups;
     let x = x.expect_shape(&input, "the input").move_axis(1, input.len() - 1);
-    if groups > 1 && shape[1].is(1) { Ok(depthwise(x, weights, &slides)) } else { grouped(x, weights, &slides, groups) }
+    correlate(x, weights, &slides, groups)
+}
+
+/// Slides `weights[filter, channel, taps…]` over `x`. It and the result have their channels last.
+pub fn correlate<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide], groups: i64) -> Result<Tensor<'b>> {
+    if groups > 1 && weights.dim(1).is(1) {
+        Ok(depthwise(x, weights, slides))
+    } else {
+        grouped(x, weights, slides, groups)
+    }
 }
 
 /// With one channel to a group there is no matrix to multiply: each output sums its own few taps.

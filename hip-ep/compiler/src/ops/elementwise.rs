@@ -1,56 +1,70 @@
 //! Operators that compute each element from the same element of their inputs.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-
 use hip_ep_ir::{DType, ScalarOp};
 
 use super::{Family, Lowered, one};
-use crate::lower::{Onnx, Tensor, decline};
+use crate::lower::{Onnx, Result, Tensor, decline};
 
 pub const OPERATORS: Family = &[
     ("Abs", |n| unary(n, ScalarOp::Abs)),
+    ("Acos", |n| unary(n, ScalarOp::Acos)),
+    ("Acosh", |n| unary(n, ScalarOp::Acosh)),
     ("Add", |n| binary(n, ScalarOp::Add)),
     ("And", |n| binary(n, ScalarOp::And)),
-    ("Cast", cast),
+    ("Asin", |n| unary(n, ScalarOp::Asin)),
+    ("Asinh", |n| unary(n, ScalarOp::Asinh)),
+    ("Atan", |n| unary(n, ScalarOp::Atan)),
+    ("Atanh", |n| unary(n, ScalarOp::Atanh)),
+    ("BitCast", |n| one(n.input(0)?.bitcast(target(n)?))),
+    ("BitShift", bit_shift),
+    ("BitwiseAnd", |n| binary(n, ScalarOp::And)),
+    ("BitwiseNot", |n| unary(n, ScalarOp::Not)),
+    ("BitwiseOr", |n| binary(n, ScalarOp::Or)),
+    ("BitwiseXor", |n| binary(n, ScalarOp::Xor)),
+    ("Cast", |n| cast(n, target(n)?)),
+    ("CastLike", |n| cast(n, n.input(1)?.dtype())),
     ("Ceil", |n| unary(n, ScalarOp::Ceil)),
     ("Clip", clip),
     ("Cos", |n| unary(n, ScalarOp::Cos)),
+    ("Cosh", |n| unary(n, ScalarOp::Cosh)),
     ("Div", |n| binary(n, ScalarOp::Div)),
     ("Equal", |n| one(n.input(0)?.equal(n.input(1)?))),
     ("Erf", |n| unary(n, ScalarOp::Erf)),
     ("Exp", |n| unary(n, ScalarOp::Exp)),
+    ("Expm1", |n| unary(n, ScalarOp::Expm1)),
     ("Floor", |n| unary(n, ScalarOp::Floor)),
-    ("Gelu", gelu),
     ("Greater", |n| one(n.input(0)?.greater(n.input(1)?))),
     ("GreaterOrEqual", |n| one(n.input(1)?.binary(ScalarOp::LessOrEqual, n.input(0)?))),
     ("Identity", |n| one(n.input(0)?)),
+    ("IsInf", is_inf),
     ("IsNaN", |n| one(n.input(0)?.equal(n.input(0)?).unary(ScalarOp::Not))),
     ("Less", |n| binary(n, ScalarOp::Less)),
     ("LessOrEqual", |n| binary(n, ScalarOp::LessOrEqual)),
     ("Log", |n| unary(n, ScalarOp::Log)),
+    ("Log1p", |n| unary(n, ScalarOp::Log1p)),
     ("Max", |n| variadic(n, ScalarOp::Max)),
+    ("Mean", mean),
     ("Min", |n| variadic(n, ScalarOp::Min)),
+    ("Mod", modulo),
     ("Mul", |n| binary(n, ScalarOp::Mul)),
     ("Neg", |n| unary(n, ScalarOp::Neg)),
     ("Not", |n| unary(n, ScalarOp::Not)),
+    ("OptionalGetElement", |n| one(n.input(0)?)),
+    ("OptionalHasElement", |n| one(n.b.scalar(DType::Bool, i64::from(n.optional(0).is_some())))),
     ("Or", |n| binary(n, ScalarOp::Or)),
     ("Pow", pow),
     ("Reciprocal", |n| one(n.input(0)?.recip())),
-    ("Relu", |n| one(n.input(0)?.max(0))),
-    ("Sigmoid", |n| formula(n, Tensor::sigmoid)),
+    ("Round", |n| unary(n, ScalarOp::Round)),
+    ("Sign", sign),
     ("Sin", |n| unary(n, ScalarOp::Sin)),
+    ("Sinh", |n| unary(n, ScalarOp::Sinh)),
     ("Sqrt", |n| unary(n, ScalarOp::Sqrt)),
     ("Sub", |n| binary(n, ScalarOp::Sub)),
     ("Sum", |n| variadic(n, ScalarOp::Add)),
+    ("Tan", |n| unary(n, ScalarOp::Tan)),
     ("Tanh", |n| unary(n, ScalarOp::Tanh)),
     ("Where", |n| one(n.input(0)?.select(n.input(1)?, n.input(2)?))),
     ("Xor", |n| binary(n, ScalarOp::Xor)),
-    ("com.microsoft::BiasGelu", |n| with_bias(n, exact_gelu)),
-    ("com.microsoft::FastGelu", |n| with_bias(n, tanh_gelu)),
-    ("com.microsoft::Gelu", |n| formula(n, exact_gelu)),
-    ("com.microsoft::QuickGelu", |n| {
-        n.float("alpha", 1.702).and_then(|alpha| formula(n, |x| x * (x * alpha).sigmoid()))
-    }),
 ];
 
 fn unary<'b>(n: &Onnx<'_, 'b>, op: ScalarOp) -> Lowered<'b> {
@@ -66,21 +80,15 @@ fn variadic<'b>(n: &Onnx<'_, 'b>, op: ScalarOp) -> Lowered<'b> {
     one(inputs[1..].iter().fold(inputs[0], |result, &next| result.binary(op, next)))
 }
 
-/// A function of the first input that takes several steps.
-fn formula<'b>(n: &Onnx<'_, 'b>, function: impl FnOnce(Tensor<'b>) -> Tensor<'b>) -> Lowered<'b> {
-    let x = n.input(0)?;
-    one(function(x.widened()).narrowed(x.dtype()))
+fn target<'b>(n: &Onnx<'_, 'b>) -> Result<DType> {
+    let Some(to) = n.dtype("to")? else { decline!("attribute 'to' is missing") };
+    Ok(to)
 }
 
-fn with_bias<'b>(n: &Onnx<'_, 'b>, function: fn(Tensor<'b>) -> Tensor<'b>) -> Lowered<'b> {
-    formula(n, |x| function(n.optional(1).map_or(x, |bias| x + bias.widened())))
-}
-
-fn cast<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+fn cast<'b>(n: &Onnx<'_, 'b>, to: DType) -> Lowered<'b> {
     // Both concern only 8-bit floats, which are declined.
     n.ignore("saturate");
     n.ignore("round_mode");
-    let Some(to) = n.dtype("to")? else { decline!("attribute 'to' is missing") };
     one(n.input(0)?.cast(to))
 }
 
@@ -94,21 +102,44 @@ fn clip<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     one(x)
 }
 
-pub fn exact_gelu(x: Tensor<'_>) -> Tensor<'_> {
-    x * 0.5 * ((x * FRAC_1_SQRT_2).unary(ScalarOp::Erf) + 1.0)
-}
-
-/// The approximation by `tanh`, written with the sigmoid that it equals.
-pub fn tanh_gelu(x: Tensor<'_>) -> Tensor<'_> {
-    x * (x * (x * x * 0.044715 + 1.0) * (2.0 * FRAC_2_PI.sqrt())).sigmoid()
-}
-
-fn gelu<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    match n.string("approximate", "none")? {
-        "none" => formula(n, exact_gelu),
-        "tanh" => formula(n, tanh_gelu),
-        other => decline!("approximation '{other}' is not supported"),
+/// The remainder with the divisor's sign.
+pub fn floor_mod<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Tensor<'b> {
+    let rest = a.binary(ScalarOp::Rem, b);
+    if !a.dtype().is_float() && !a.dtype().is_signed_integer() {
+        return rest;
     }
+    let wrong_sign = b.less(0).select(rest.greater(0), rest.less(0));
+    let wrapped = wrong_sign.select(rest + b, rest);
+    if a.dtype().is_float() { rest.equal(0).select(b.less(0).select(b.like(-0.0), 0.0), wrapped) } else { wrapped }
+}
+
+fn modulo<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    if n.flag("fmod", false)? { binary(n, ScalarOp::Rem) } else { one(floor_mod(n.input(0)?, n.input(1)?)) }
+}
+
+fn bit_shift<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    match n.string("direction", "")? {
+        "LEFT" => binary(n, ScalarOp::ShiftLeft),
+        "RIGHT" => binary(n, ScalarOp::ShiftRight),
+        other => decline!("direction '{other}' is not supported"),
+    }
+}
+
+fn is_inf<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let detect = |name, infinity: f64| Ok(x.equal(infinity).and(i64::from(n.flag(name, true)?)));
+    one(detect("detect_negative", f64::NEG_INFINITY)?.or(detect("detect_positive", f64::INFINITY)?))
+}
+
+fn mean<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let inputs = n.inputs()?;
+    let sum = inputs[1..].iter().fold(inputs[0].widened(), |sum, next| sum + next.widened());
+    one((sum / inputs.len() as i64).narrowed(inputs[0].dtype()))
+}
+
+fn sign<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    one(x.greater(0).select(x.like(1), x.less(0).select(x.like(-1), x)))
 }
 
 fn pow<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {

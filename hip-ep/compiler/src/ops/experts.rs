@@ -5,8 +5,8 @@
 
 use hip_ep_ir::{Combine, DType, Expr, ScalarOp};
 
+use super::activation::tanh_gelu;
 use super::block_quantized::Weights;
-use super::elementwise::tanh_gelu;
 use super::indexing::take;
 use super::normalization::softmax;
 use super::{Family, Lowered, one};

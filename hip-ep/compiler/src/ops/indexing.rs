@@ -1,12 +1,20 @@
 //! Operators that select and join parts of tensors.
 
-use hip_ep_ir::Expr;
+use hip_ep_ir::{DType, Expr};
 
 use super::{Family, Lowered, axes, one};
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
-pub const OPERATORS: Family =
-    &[("Concat", concat), ("Gather", gather), ("GatherElements", gather_elements), ("Slice", slice), ("Split", split)];
+pub const OPERATORS: Family = &[
+    ("Concat", concat),
+    ("Gather", gather),
+    ("GatherElements", gather_elements),
+    ("GatherND", gather_nd),
+    ("OneHot", one_hot),
+    ("ReverseSequence", reverse_sequence),
+    ("Slice", slice),
+    ("Split", split),
+];
 
 /// Beyond any dimension, and far from overflow.
 const FAR: i64 = 1 << 60;
@@ -59,6 +67,57 @@ fn gather_elements<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let axis = n.axis(0, data.rank())?;
     check_elements(data, axis, indices)?;
     one(data.gather(&indices.shape(), &[(indices, data.dim(axis))], |at, values| replaced(at, axis, &values[0])))
+}
+
+/// Integers and their limit.
+type Component<'b> = (Tensor<'b>, Expr);
+
+/// The shape of the slices of `data` that the last axis of `indices` names, after `batch` axes that the two share,
+/// and each component of those indices with its limit.
+pub fn components<'b>(data: Tensor<'b>, indices: Tensor<'b>, batch: usize) -> Result<(Vec<Expr>, Vec<Component<'b>>)> {
+    ensure!(batch < indices.rank(), "its indices have too few dimensions");
+    let outer = indices.rank() - 1;
+    let Some(depth) = indices.dim(outer).as_const() else { decline!("the length of its indices is dynamic") };
+    ensure!(batch + depth as usize <= data.rank(), "its indices are longer than its data's rank");
+    for axis in 0..batch {
+        data.b.same(&data.dim(axis), &indices.dim(axis), "batch sizes");
+    }
+    let shape = [&indices.shape()[..outer], &data.shape()[batch + depth as usize..]].concat();
+    let component = |axis: i64| {
+        (indices.view(&shape, |at| [&at[..outer], &[axis.into()]].concat()), data.dim(batch + axis as usize))
+    };
+    Ok((shape.clone(), (0..depth).map(component).collect()))
+}
+
+fn gather_nd<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (data, indices, batch) = (n.input(0)?, n.input(1)?, n.int("batch_dims", 0)? as usize);
+    let (shape, components) = components(data, indices, batch)?;
+    let index = |at: &[Expr], values: &[Expr]| [&at[..batch], values, &at[indices.rank() - 1..]].concat();
+    one(if components.is_empty() {
+        data.view(&shape, |at| index(at, &[]))
+    } else {
+        data.gather(&shape, &components, index)
+    })
+}
+
+fn one_hot<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (indices, values) = (n.input(0)?.cast(DType::I64), n.input(2)?.expect_shape(&[2.into()], "the values"));
+    let depth = n.b.dimension(n.required_scalar(1)?.cast(DType::I64).int()?);
+    let axis = n.axis(-1, indices.rank() + 1)?;
+    let wrapped = indices.less(0).select(indices + &depth, indices).unsqueeze(axis);
+    let hot = wrapped.equal(n.b.counting(DType::I64, &depth).along(axis, wrapped.rank()));
+    one(hot.select(values.pick(0, 1), values.pick(0, 0)))
+}
+
+fn reverse_sequence<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let axis = |name, default| Onnx::wrap_axis(n.int(name, default)?, x.rank());
+    let (batch, time) = (axis("batch_axis", 1)?, axis("time_axis", 0)?);
+    ensure!(batch != time, "its batch axis is its time axis");
+    let lengths = n.input(1)?.expect_shape(&[x.dim(batch)], "the lengths").cast(DType::I64).along(batch, x.rank());
+    let step = n.b.counting(DType::I64, &x.dim(time)).along(time, x.rank());
+    let source = step.less(lengths).select(lengths - 1 - step, step);
+    one(x.gather(&x.shape(), &[(source, x.dim(time))], |at, values| replaced(at, time, &values[0])))
 }
 
 fn slice<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {

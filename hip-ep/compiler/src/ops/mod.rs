@@ -1,24 +1,39 @@
 //! ONNX operators, by family. Each is a function from a node to the primitives that compute it.
 
+mod activation;
 mod attend;
 mod attention;
 mod axes;
 mod block_quantized;
+mod compact;
 mod control;
 mod convolution;
+mod determinant;
+mod einsum;
 mod elementwise;
 mod experts;
 mod group_query;
 mod indexing;
+mod layout;
 mod linear_attention;
+mod loss;
 mod matmul;
 mod normalization;
 mod ordering;
 mod pooling;
+mod quantize;
+mod random;
+mod recurrent;
 mod reduction;
+mod region;
+mod resize;
 mod rotary;
+mod sample;
 mod scatter;
 mod shape;
+mod signal;
+mod suppression;
+mod transposed;
 mod window;
 
 use std::collections::HashMap;
@@ -40,23 +55,38 @@ type Lower = for<'l, 'b> fn(&Onnx<'l, 'b>) -> Lowered<'b>;
 type Family = &'static [(&'static str, Lower)];
 
 const FAMILIES: &[Family] = &[
+    activation::OPERATORS,
     attention::OPERATORS,
     block_quantized::OPERATORS,
+    compact::OPERATORS,
     control::OPERATORS,
     convolution::OPERATORS,
+    determinant::OPERATORS,
+    einsum::OPERATORS,
     elementwise::OPERATORS,
     experts::OPERATORS,
     group_query::OPERATORS,
     indexing::OPERATORS,
+    layout::OPERATORS,
     linear_attention::OPERATORS,
+    loss::OPERATORS,
     matmul::OPERATORS,
     normalization::OPERATORS,
     ordering::OPERATORS,
     pooling::OPERATORS,
+    quantize::OPERATORS,
+    random::OPERATORS,
+    recurrent::OPERATORS,
     reduction::OPERATORS,
+    region::OPERATORS,
+    resize::OPERATORS,
     rotary::OPERATORS,
+    sample::OPERATORS,
     scatter::OPERATORS,
     shape::OPERATORS,
+    signal::OPERATORS,
+    suppression::OPERATORS,
+    transposed::OPERATORS,
 ];
 
 static BY_NAME: LazyLock<HashMap<&str, Lower>> =

@@ -1,14 +1,20 @@
 //! Softmax and the normalisations.
 
-use hip_ep_ir::{Combine, DType};
+use hip_ep_ir::{Combine, DType, Expr, ScalarOp};
 
-use super::{Family, Lowered, one};
+use super::indexing::replaced;
+use super::{Family, Lowered, axes, one};
 use crate::lower::{Onnx, Result, Tensor, ensure};
 
 pub const OPERATORS: Family = &[
     ("BatchNormalization", batch_normalization),
+    ("GroupNormalization", |n| group_normalization(n, Some(n.required_int("num_groups")?))),
+    ("InstanceNormalization", |n| group_normalization(n, None)),
+    ("LRN", local_response_normalization),
     ("LayerNormalization", layer_normalization),
     ("LogSoftmax", |n| along_softmax_axes(n, log_softmax)),
+    ("LpNormalization", lp_normalization),
+    ("MeanVarianceNormalization", mean_variance_normalization),
     ("RMSNormalization", rms_normalization),
     ("SimplifiedLayerNormalization", rms_normalization),
     ("Softmax", |n| along_softmax_axes(n, softmax)),
@@ -88,18 +94,85 @@ fn skip_normalization<'b>(n: &Onnx<'_, 'b>, centered: bool) -> Lowered<'b> {
 }
 
 fn batch_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    ensure!(!n.flag("training_mode", false)? && !n.wants(1), "training mode is not supported");
-    ensure!(n.flag("spatial", true)?, "statistics per activation are not supported");
-    // It matters only to training.
-    n.ignore("momentum");
+    let (x, training) = (n.input(0)?, n.flag("training_mode", false)?);
+    ensure!(training || !n.wants(1), "training as opsets before 14 did is not supported");
+    ensure!(x.rank() >= 1, "its input is a scalar");
+    let wide = if x.rank() == 1 { x.unsqueeze(1) } else { x }.widened();
+    let stated = &wide.shape()[1..if n.flag("spatial", true)? { 2 } else { wide.rank() }];
+    let spread = [stated, &vec![1.into(); wide.rank() - 1 - stated.len()]].concat();
+    let parameter = |position| -> Result<Tensor<'b>> {
+        Ok(n.input(position)?.expect_shape(stated, "a parameter").cast(wide.dtype()).reshape(&spread))
+    };
+    let (epsilon, momentum) = (n.float("epsilon", 1e-5)?, n.float("momentum", 0.9)?);
+    if !training {
+        let scale = parameter(1)? / (parameter(4)? + epsilon).sqrt();
+        return one((wide * scale + (parameter(2)? - parameter(3)? * scale)).narrowed(x.dtype()).reshape(&x.shape()));
+    }
+    let axes: Vec<usize> = (0..wide.rank()).filter(|&axis| axis != 1).collect();
+    let mean = wide.mean(&axes);
+    let centered = wide - mean;
+    let variance = (centered * centered).mean(&axes);
+    let running = |position, current: Tensor<'b>| -> Result<Tensor<'b>> {
+        let blended = parameter(position)? * momentum + current * (1.0 - momentum);
+        Ok(blended.reshape(stated).narrowed(n.input(position)?.dtype()))
+    };
+    let y = centered * (parameter(1)? / (variance + epsilon).sqrt()) + parameter(2)?;
+    Ok(vec![y.narrowed(x.dtype()).reshape(&x.shape()), running(3, mean)?, running(4, variance)?])
+}
+
+/// Without a number of groups, each channel is one.
+fn group_normalization<'b>(n: &Onnx<'_, 'b>, groups: Option<i64>) -> Lowered<'b> {
     let x = n.input(0)?;
     ensure!(x.rank() >= 2, "its input {} has no channel axis", x.ty());
-    let wide = x.widened();
+    ensure!(groups.is_none_or(|groups| groups > 0), "it has no groups");
+    // Statistics are always kept in at least float32.
+    n.ignore("stash_type");
+    let (channels, members) = (x.dim(1), groups.map_or(1.into(), |groups| x.dim(1).div_floor(groups)));
+    let grouped = [x.dim(0), groups.map_or(x.dim(1), Expr::from), members, Expr::product(&x.shape()[2..])];
+    n.b.same(&channels, &(&grouped[1] * &grouped[2]), "the channels and those of all groups");
+    let [normal, ..] = standardize(x.widened().reshape(&grouped), &[2, 3], n.float("epsilon", 1e-5)?);
+    // Opset 18 has a scale and a bias for each group, and opset 21 for each channel.
+    let each = if n.since(21) { grouped[2].clone() } else { 1.into() };
     let parameter = |position| -> Result<Tensor<'b>> {
-        let mut shape = vec![1.into(); x.rank() - 1];
-        shape[0] = x.dim(1);
-        Ok(n.input(position)?.expect_shape(&shape[..1], "a parameter").cast(wide.dtype()).reshape(&shape))
+        let given = n.input(position)?.expect_shape(&[&grouped[1] * &each], "a parameter");
+        Ok(given.cast(normal.dtype()).reshape(&[grouped[1].clone(), each.clone(), 1.into()]))
     };
-    let scale = parameter(1)? / (parameter(4)? + n.float("epsilon", 1e-5)?).sqrt();
-    one((wide * scale + (parameter(2)? - parameter(3)? * scale)).narrowed(x.dtype()))
+    one((normal * parameter(1)? + parameter(2)?).narrowed(x.dtype()).reshape(&x.shape()))
+}
+
+fn local_response_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (x, size) = (n.input(0)?, n.required_int("size")?);
+    ensure!(x.rank() >= 2 && (1..1 << 31).contains(&size), "it sums {size} channels of {}", x.ty());
+    let neighbours = x.view_padded(&[x.shape(), vec![size.into()]].concat(), x.like(0), |at| {
+        replaced(&at[..x.rank()], 1, &(&at[1] + &at[x.rank()] - (size - 1) / 2))
+    });
+    let energy = (neighbours.widened() * neighbours.widened()).reduce_last(Combine::Sum, 1);
+    let base = energy * (n.float("alpha", 1e-4)? / size as f64) + n.float("bias", 1.0)?;
+    one((x.widened() * base.binary(ScalarOp::Pow, -n.float("beta", 0.75)?)).narrowed(x.dtype()))
+}
+
+/// The `p`-norm, where `sum` says which elements belong together.
+pub fn lp_norm<'b>(x: Tensor<'b>, p: i64, sum: impl FnOnce(Tensor<'b>) -> Tensor<'b>) -> Result<Tensor<'b>> {
+    ensure!(p > 0, "p is {p}");
+    Ok(match p {
+        1 => sum(x.abs()),
+        2 => sum(x * x).sqrt(),
+        _ => sum(x.abs().binary(ScalarOp::Pow, p)).binary(ScalarOp::Pow, 1.0 / p as f64),
+    })
+}
+
+fn lp_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let (wide, axis) = (x.widened(), n.axis(-1, x.rank())?);
+    let norm = lp_norm(wide, n.int("p", 2)?, |terms| terms.reduce(Combine::Sum, &[axis]))?;
+    one(norm.equal(0).select(wide.like(0), wide / norm).narrowed(x.dtype()))
+}
+
+fn mean_variance_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let default = if n.attribute("axes").is_some() { (0..x.rank()).collect() } else { vec![0, 2, 3] };
+    let axes = axes::listed(n, x.rank())?.unwrap_or(default);
+    ensure!(axes.iter().all(|&axis| axis < x.rank()), "its input {} lacks the default axes", x.ty());
+    let centered = x.widened() - x.widened().mean(&axes);
+    one((centered / ((centered * centered).mean(&axes).sqrt() + n.float("epsilon", 1e-9)?)).narrowed(x.dtype()))
 }

@@ -1,28 +1,27 @@
-//! Operators that run along an axis in order: cumulative folds and `TopK`.
+//! Operators that depend on the order along an axis: cumulative folds, `TopK`, and the place of an extreme.
 
-use hip_ep_ir::{Combine, DType, Expr};
+use hip_ep_ir::{Combine, DType, Expr, ScalarOp};
 
-use super::indexing::replaced;
+use super::indexing::{replaced, take};
 use super::{Family, Lowered, axes, one};
-use crate::lower::{Onnx, Tensor, decline, ensure};
+use crate::lower::{Onnx, Tensor, Turn, decline, ensure};
 
-pub const OPERATORS: Family =
-    &[("CumProd", |n| cumulative(n, Combine::Product)), ("CumSum", |n| cumulative(n, Combine::Sum)), ("TopK", top_k)];
+pub const OPERATORS: Family = &[
+    ("ArgMax", |n| arg_extreme(n, true)),
+    ("ArgMin", |n| arg_extreme(n, false)),
+    ("CumProd", |n| cumulative(n, Combine::Product)),
+    ("CumSum", |n| cumulative(n, Combine::Sum)),
+    ("Hardmax", hardmax),
+    ("LogCumSumExp", log_cumulative_sum_exp),
+    ("TopK", top_k),
+];
 
 fn cumulative<'b>(n: &Onnx<'_, 'b>, combine: Combine) -> Lowered<'b> {
     let x = n.input(0)?;
     ensure!(x.rank() > 0, "its input is a scalar");
-    // Seen as three axes, around one that the data may choose.
-    let axis = axes::wrap(n.b, &n.input(1)?.int()?, x.rank());
-    let span = |within: &dyn Fn(Expr) -> Expr| {
-        let sizes = (0..).zip(x.shape()).map(|(at, size): (i64, _)| within(&axis - at).select(size, 1));
-        n.b.dimension(Expr::product(&sizes.map(|size| n.b.dimension(size)).collect::<Vec<_>>()))
-    };
-    let shape = [span(&|ahead| ahead.at_least(1)), span(&|ahead| ahead.equals(0)), span(&|ahead| ahead.less_than(0))];
+    let shape = axes::around(n.b, &x.shape(), &axes::wrap(n.b, &n.input(1)?.int()?, x.rank()));
     let (reverse, exclusive) = (n.flag("reverse", false)?, n.flag("exclusive", false)?);
-    let directed = |x: Tensor<'b>| {
-        x.view(&x.shape(), |at| if reverse { replaced(at, 2, &(x.dim(2) - 1 - &at[2])) } else { at.to_vec() })
-    };
+    let directed = |x: Tensor<'b>| if reverse { x.flipped(2) } else { x };
     let rows = directed(x.widened().reshape(&shape).move_axis(1, 2));
     let identity = rows.like(combine.identity(rows.dtype()));
     let shifted = rows.view_padded(&rows.shape(), identity, |at| replaced(at, 2, &(&at[2] - i64::from(exclusive))));
@@ -44,4 +43,70 @@ fn top_k<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let order = rows.sort_last(n.flag("largest", true)?).slice(last, 0, count);
     let values = rows.gather(&order.shape(), &[(order, x.dim(axis))], |at, values| replaced(at, last, &values[0]));
     Ok(vec![values.move_axis(last, axis), order.cast(DType::I64).move_axis(last, axis)])
+}
+
+/// The `int32` position along the last axis of the first largest, or smallest, element among the `eligible`.
+/// NaN beats every number.
+pub fn first_extreme<'b>(x: Tensor<'b>, largest: bool, eligible: Option<Tensor<'b>>) -> Tensor<'b> {
+    let (x, last) = (x.widened(), x.rank() - 1);
+    let among = |value: Tensor<'b>, other: Tensor<'b>| eligible.map_or(value, |which| which.select(value, other));
+    if x.dtype().bits() == 64 {
+        let combine = if largest { Combine::Max } else { Combine::Min };
+        let (x, end) = (x.materialize(), x.b.size(DType::I32, &(x.dim(last) - 1)));
+        let extreme = among(x, x.like(combine.identity(x.dtype()))).reduce(combine, &[last]);
+        let found = x.equal(extreme).or(!x.equal(x));
+        return among(found.select(x.b.counting(DType::I32, &x.dim(last)), end), end).reduce_last(Combine::Min, 1);
+    }
+    // One fold finds the element and its position, as the two halves of a 64-bit key.
+    let directed = |rank: Tensor<'b>| if largest { rank } else { !rank };
+    let rank = match x.dtype() {
+        DType::F32 => {
+            let bits = x.abs().bitcast(DType::I32);
+            x.equal(x).select(directed(x.less(0).select(-bits, bits)), i64::from(i32::MAX))
+        }
+        DType::U32 => directed(x.bitcast(DType::I32).binary(ScalarOp::Xor, i64::from(i32::MIN))),
+        _ => directed(x.cast(DType::I32)),
+    };
+    let earliness = (!x.b.counting(DType::U32, &x.dim(last))).cast(DType::I64);
+    let key = rank.cast(DType::I64).binary(ScalarOp::ShiftLeft, 32).or(earliness);
+    !among(key, key.like(i64::MIN).or(earliness)).reduce_last(Combine::Max, 1).cast(DType::I32)
+}
+
+fn arg_extreme<'b>(n: &Onnx<'_, 'b>, largest: bool) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let (axis, last) = (n.axis(0, x.rank())?, x.rank() - 1);
+    let rows = x.move_axis(axis, last);
+    n.b.check(x.dim(axis).at_least(1).or(Expr::product(&rows.shape()[..last]).equals(0)), "its axis is empty", &[]);
+    let position = match n.flag("select_last_index", false)? {
+        true => -first_extreme(rows.flipped(last), largest, None) + &(x.dim(axis) - 1),
+        false => first_extreme(rows, largest, None),
+    };
+    one(if n.flag("keepdims", true)? { position.unsqueeze(axis) } else { position }.cast(DType::I64))
+}
+
+fn hardmax<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let axis = n.axis(if n.since(13) { -1 } else { 1 }, x.rank())?;
+    let [before, own, after] = axes::around(n.b, &x.shape(), &(axis as i64).into());
+    // Before opset 13, it spans every axis from `axis` on.
+    let shape = if n.since(13) { [before, own, after] } else { [before, own * after, 1.into()] };
+    let position = first_extreme(x.reshape(&shape).move_axis(1, 2), true, None).unsqueeze(1);
+    one(position.equal(n.b.counting(DType::I32, &shape[1]).along(1, 3)).cast(x.dtype()).reshape(&x.shape()))
+}
+
+/// Each turn doubles the stretch that every element has summed.
+fn log_cumulative_sum_exp<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    let axis = n.axis(0, x.rank())?;
+    let turns = Expr::sum((0..31).map(|power| x.dim(axis).at_least((1 << power) + 1)));
+    let sums = n.b.repeat(Some(turns), 1.into(), &[x.widened()], |turn, carried| {
+        let distance = n.b.scalar(DType::I32, 1).binary(ScalarOp::ShiftLeft, turn);
+        let (own, source) = (carried[0], n.b.counting(DType::I32, &x.dim(axis)) - distance);
+        let earlier =
+            source.at_least(0).along(axis, x.rank()).select(take(own, axis, source.max(0)), f64::NEG_INFINITY);
+        let (high, low) = (own.max(earlier), own.min(earlier));
+        let sum = high.abs().equal(f64::INFINITY).select(high, high + (low - high).exp().unary(ScalarOp::Log1p));
+        Ok(Turn { carried: vec![sum], stacked: Vec::new(), again: 1.into() })
+    })?;
+    one(sums[0].narrowed(x.dtype()))
 }

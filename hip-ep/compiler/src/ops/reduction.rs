@@ -1,20 +1,43 @@
 //! The `Reduce` operators.
 
-use hip_ep_ir::{Combine, Expr};
+use hip_ep_ir::{Combine, DType, Expr};
 
 use super::axes::AxisSet;
 use super::{Family, Lowered, one};
 use crate::lower::{Onnx, Tensor, ensure};
 
 pub const OPERATORS: Family = &[
+    ("ReduceL1", |n| reduce(n, |x, axes| x.abs().reduce(Combine::Sum, axes))),
+    ("ReduceL2", |n| reduce(n, |x, axes| sum_of_squares(real(x), axes).sqrt())),
+    ("ReduceLogSum", |n| reduce(n, |x, axes| real(x).reduce(Combine::Sum, axes).log())),
+    ("ReduceLogSumExp", |n| reduce(n, |x, axes| log_sum_exp(real(x), axes))),
     ("ReduceMax", |n| reduce(n, |x, axes| x.reduce(Combine::Max, axes))),
-    ("ReduceMean", |n| reduce(n, |x, axes| x.mean(axes))),
+    ("ReduceMean", |n| reduce(n, mean)),
     ("ReduceMin", |n| reduce(n, |x, axes| x.reduce(Combine::Min, axes))),
     ("ReduceProd", |n| reduce(n, |x, axes| x.reduce(Combine::Product, axes))),
     ("ReduceSum", |n| reduce(n, |x, axes| x.reduce(Combine::Sum, axes))),
-    ("ReduceL1", |n| reduce(n, |x, axes| x.abs().reduce(Combine::Sum, axes))),
-    ("ReduceLogSum", |n| reduce(n, |x, axes| x.reduce(Combine::Sum, axes).log())),
+    ("ReduceSumSquare", |n| reduce(n, sum_of_squares)),
 ];
+
+/// Integers as `float64`, for the functions that only floats have.
+pub fn real(x: Tensor<'_>) -> Tensor<'_> {
+    if x.dtype().is_float() { x } else { x.cast(DType::F64) }
+}
+
+fn sum_of_squares<'b>(x: Tensor<'b>, axes: &[usize]) -> Tensor<'b> {
+    (x * x).reduce(Combine::Sum, axes)
+}
+
+/// Narrow integers are summed in 64 bits, since their mean fits where their sum may not.
+fn mean<'b>(x: Tensor<'b>, axes: &[usize]) -> Tensor<'b> {
+    if x.dtype().is_float() || x.dtype().bits() == 64 { x } else { x.cast(DType::I64) }.mean(axes)
+}
+
+fn log_sum_exp<'b>(x: Tensor<'b>, axes: &[usize]) -> Tensor<'b> {
+    let largest = x.reduce(Combine::Max, axes);
+    let shift = largest.abs().equal(f64::INFINITY).select(x.like(0), largest);
+    (x - shift).exp().reduce(Combine::Sum, axes).log() + shift
+}
 
 /// Applies `fold`, which keeps the axes that it is given with size 1, along the node's axes.
 fn reduce<'b>(n: &Onnx<'_, 'b>, fold: impl FnOnce(Tensor<'b>, &[usize]) -> Tensor<'b>) -> Lowered<'b> {

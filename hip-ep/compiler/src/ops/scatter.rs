@@ -1,13 +1,18 @@
 //! Operators that write into a copy of a tensor at places that data names.
 
-use hip_ep_ir::{Combine, Expr};
+use hip_ep_ir::{Combine, DType, Expr};
 
-use super::indexing::{check_elements, replaced};
+use super::elementwise::floor_mod;
+use super::indexing::{check_elements, components, replaced};
 use super::{Family, Lowered};
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
-pub const OPERATORS: Family =
-    &[("Scatter", scatter_elements), ("ScatterElements", scatter_elements), ("ScatterND", scatter_nd)];
+pub const OPERATORS: Family = &[
+    ("Scatter", scatter_elements),
+    ("ScatterElements", scatter_elements),
+    ("ScatterND", scatter_nd),
+    ("TensorScatter", tensor_scatter),
+];
 
 fn reduction(n: &Onnx<'_, '_>) -> Result<Option<Combine>> {
     Ok(match n.string("reduction", "none")? {
@@ -31,18 +36,27 @@ fn scatter_elements<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
 
 fn scatter_nd<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let (data, indices) = (n.input(0)?, n.input(1)?);
-    let Some((depth, outer)) = indices.shape().split_last().map(|(last, outer)| (last.as_const(), outer.to_vec()))
-    else {
-        decline!("its indices are a scalar");
-    };
-    let Some(depth) = depth.map(|depth| depth as usize) else { decline!("the length of its indices is dynamic") };
-    ensure!(depth <= data.rank(), "its indices are longer than its data's rank");
-    let shape = [&outer, &data.shape()[depth..]].concat();
+    let (shape, components) = components(data, indices, 0)?;
     let updates = n.input(2)?.expect_shape(&shape, "the updates");
-    let component = |axis: usize| {
-        (indices.view(&shape, |at| [&at[..outer.len()], &[(axis as i64).into()]].concat()), data.dim(axis))
-    };
-    let components: Vec<_> = (0..depth).map(component).collect();
-    let index = |at: &[Expr], values: &[Expr]| [values, &at[outer.len()..]].concat();
+    let index = |at: &[Expr], values: &[Expr]| [values, &at[indices.rank() - 1..]].concat();
     Ok(Tensor::scatter(&[data], &[updates], reduction(n)?, &components, index))
+}
+
+fn tensor_scatter<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (cache, update) = (n.input(0)?, n.input(1)?);
+    let axis = n.axis(-2, cache.rank())?;
+    ensure!(axis > 0 && update.rank() == cache.rank(), "it writes {} into axis {axis} of {}", update.ty(), cache.ty());
+    let (room, length) = (cache.dim(axis), update.dim(axis));
+    n.b.check(room.at_least(&length), "it writes {} positions into {}", &[&length, &room]);
+    let update = update.expect_shape(&replaced(&cache.shape(), axis, &length), "the update");
+    let mut position = n.b.counting(DType::I64, &length).along(axis, cache.rank());
+    if let Some(starts) = n.optional(2) {
+        position = position + starts.expect_shape(&[cache.dim(0)], "the write indices").along(0, cache.rank());
+    }
+    position = match n.choice("mode", &["linear", "circular"])? {
+        "circular" => floor_mod(position, n.b.size(DType::I64, &room)),
+        // A negative position must fail, and not count from the end.
+        _ => position.at_least(0).select(position, &room),
+    };
+    Ok(Tensor::scatter(&[cache], &[update], None, &[(position, room)], |at, values| replaced(at, axis, &values[0])))
 }

@@ -8,6 +8,7 @@ use hip_ep_ir::Expr;
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
 /// How windows slide along one spatial axis.
+#[derive(Clone)]
 pub struct Slide {
     pub kernel: Expr,
     pub stride: i64,

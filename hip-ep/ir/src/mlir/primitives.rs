@@ -40,6 +40,8 @@ pub fn write(op: &Op) -> Dictionary {
         Op::Check { condition, message, values } => attrs![condition = condition, message = message, values = values],
         Op::Read(symbols) => attrs![symbols = &Commas(symbols).to_string()],
         Op::Define(symbol, value) => attrs![symbol = symbol, value = value],
+        Op::Draw { symbol, seed: None } => attrs![symbol = symbol],
+        Op::Draw { symbol, seed: Some(seed) } => attrs![symbol = symbol, seed = seed],
         Op::If { condition, symbols } => {
             let symbols = symbols.iter().map(|merged| attrs![symbol = &merged.symbol, values = &merged.values[..]]);
             attrs![condition = condition, symbols = Attr::list(symbols)]
@@ -99,6 +101,7 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
         },
         "read" => Op::Read(a.symbols("symbols")?),
         "define" => Op::Define(a.symbol("symbol")?, a.expr("value", &[])?),
+        "draw" => Op::Draw { symbol: a.symbol("symbol")?, seed: a.has("seed").then(|| a.integer("seed")).transpose()? },
         "if" => Op::If {
             condition: a.expr("condition", &[])?,
             symbols: a.records("symbols", |a, _| {
