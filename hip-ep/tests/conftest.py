@@ -12,6 +12,8 @@ pytest.register_assert_rewrite("harness")
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--full", action="store_true", help="add the long tests")
+    parser.addoption("--graphs", type=int, metavar="COUNT", help="how many random graphs to test")
+    parser.addoption("--first-seed", type=int, default=0, metavar="SEED", help="the seed of the first random graph")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -40,11 +40,14 @@ def provider_session(
     return ort.InferenceSession(_source(model), settings, enable_fallback=False)
 
 
-def cpu_session(model: Model, threads: int = 1) -> ort.InferenceSession:
+def cpu_session(model: Model, threads: int = 1, quiet: bool = False) -> ort.InferenceSession:
+    """A `quiet` session does not log the errors that it raises."""
     # Without this entry, the CPU's u8 by s8 product saturates.
     settings = _settings(False, {"session.x64quantprecision": "1", "session.intra_op.allow_spinning": "0"})
     settings.intra_op_num_threads = threads
-    return ort.InferenceSession(_source(model), settings, providers=["CPUExecutionProvider"])
+    if quiet:
+        settings.log_severity_level = 4
+    return ort.InferenceSession(_source(model), settings, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def _settings(optimize: bool, config: dict[str, str]) -> ort.SessionOptions:

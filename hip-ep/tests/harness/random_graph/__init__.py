@@ -1,0 +1,21 @@
+"""Seeded random graphs, with the outputs that ONNX Runtime's CPU provider gives for a few sets of sizes."""
+
+import contextlib
+
+from harness.random_graph.builder import CASES, Builder, RejectedError, Value
+from harness.random_graph.moves import MOVES
+
+__all__ = ["CASES", "Builder", "Value", "generate"]
+
+FEWEST_NODES, MOST_NODES = 10, 60
+
+
+def generate(seed: int) -> Builder:
+    b = Builder(seed)
+    moves, weights = list(MOVES), [weight * b.random.choice([0, 1, 1, 1, 3]) + 0.01 for weight in MOVES.values()]
+    wanted = b.random.randint(FEWEST_NODES, MOST_NODES)
+    while len(b.nodes) < wanted:
+        with contextlib.suppress(RejectedError), b.attempt(MOST_NODES):
+            b.random.choices(moves, weights)[0](b, b.pick())
+    b.choose_outputs()
+    return b
