@@ -39,9 +39,11 @@ impl Choice {
 /// The devices for `choice`, all of one kind. The list is empty only for [`Choice::Auto`] on a machine with no GPU.
 pub fn discover(choice: Choice) -> Result<Vec<Device>> {
     let found = match choice {
-        Choice::Auto => match amd()? {
-            none if none.is_empty() => cuda::devices()?,
-            some => some,
+        Choice::Auto => match amd() {
+            Ok(none) if none.is_empty() => cuda::devices()?,
+            // Linux lists its AMD GPUs. With none, a ROCm that is old or broken stands in no one's way.
+            Err(_) if cfg!(target_os = "linux") && hip_ep_locate::amd_gpus().is_empty() => cuda::devices()?,
+            found => found?,
         },
         Choice::Only(Kind::Hip) => require(amd()?, || match hip_ep_locate::hip_runtime() {
             Some(path) => format!("no AMD GPU found by {}", path.display()),

@@ -11,7 +11,7 @@ LENGTHS = [{"n": 1}, {"n": 2}, {"n": 37}]
 
 
 def attention(dtype, rule="gated_delta", heads=(4, 4), depth=16, past=True, per_key=False, domain="com.microsoft"):
-    g, (query_heads, state_heads) = Graph(opset=27), heads
+    g, (query_heads, state_heads) = Graph(opset=21 if domain else 27), heads
     small = (-(depth**-0.5), depth**-0.5)
     inputs = [
         g.input(dtype, [2, "n", query_heads * depth]),
@@ -26,7 +26,7 @@ def attention(dtype, rule="gated_delta", heads=(4, 4), depth=16, past=True, per_
 
 
 def convolution(dtype, domain="com.microsoft", past=True, **attributes):
-    g = Graph(opset=27)
+    g = Graph(opset=21 if domain else 27)
     inputs = [g.input(dtype, [2, 40, "n"]), g.weight(dtype, [40, 1, 4]), g.weight(dtype, [40])]
     inputs.append(g.input(dtype, [2, 40, 3], name="past") if past else None)
     return g.output(*g.CausalConvWithState(*inputs, outputs=2, domain=domain, **attributes))

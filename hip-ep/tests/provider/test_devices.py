@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import F32, Graph, run_tool
 from harness.processes import partial_install, run_python
 
 REGISTER = """
@@ -63,3 +64,14 @@ def test_sessions_outlive_the_registration_and_the_interpreter():
     kept = check(perceptron(), {"n": 3}, {"n": 3})
     """
     assert run_python(code).stderr == ""
+
+
+def test_a_broken_rocm_matters_only_when_it_is_asked_for(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libamdhip64.so").write_bytes(b"not a library")
+    model = Graph()
+    model.output(model.Neg(model.input(F32, [4]))).save(tmp_path / "model.onnx")
+    env = {"THEROCK_DIST": str(tmp_path), "HIP_EP_DEVICE": None}
+    assert "simulator" in run_tool("hip-onnx-runner", "-m", tmp_path / "model.onnx", env=env).stderr
+    failed = run_tool("hip-onnx-runner", "-m", tmp_path / "model.onnx", "--device", "hip", env=env, status=1)
+    assert "libamdhip64.so" in failed.stderr

@@ -20,7 +20,7 @@ pub struct Shape {
     pub threads: i64,
     pub shared_bytes: i64,
     pub workgroups: Expr,
-    /// Whether its template decides when to wait for the kernel before it.
+    /// Whether its template decides when to wait for the kernel before it, and when to let the next start.
     pub awaits: bool,
     pub condition: Expr,
 }
@@ -82,7 +82,7 @@ impl Emitter<'_, '_> {
             arguments.push(Argument::Fault);
         }
 
-        head += if shape.awaits { "  admit_successor();\n" } else { "  admit_successor();\n  await_predecessor();\n" };
+        head += if shape.awaits { "" } else { "  await_predecessor();\n  admit_successor();\n" };
         let rest = format!("(\n    {}) {{\n{head}{}}}\n", parameters.join(",\n    "), self.text);
         let name = format!("{}_{:012x}", shape.stem, fingerprint(&rest) >> 16);
         let source = format!("{}\nKERNEL({}) {name}{rest}", shape.templates.concat(), shape.threads);

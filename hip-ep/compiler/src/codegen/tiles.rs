@@ -39,16 +39,16 @@ const NVIDIA_MATRIX: &[Tile] = &[
     tile(128, 128, 128, [2, 4, 1], 3, true),
     tile(128, 64, 128, [4, 2, 1], 3, false),
     tile(64, 64, 128, [2, 2, 2], 4, true),
-    tile(64, 32, 256, [2, 1, 4], 4, false),
     tile(32, 32, 256, [2, 1, 4], 4, true),
 ];
 
 const HOPPER_MATRIX: &[Tile] = &[
     Tile { warpgroups: true, ..tile(128, 128, 128, [8, 1, 1], 3, true) },
-    Tile { warpgroups: true, ..tile(128, 64, 128, [8, 1, 1], 4, false) },
+    Tile { warpgroups: true, ..tile(64, 128, 128, [4, 1, 1], 3, false) },
+    Tile { warpgroups: true, ..tile(128, 64, 128, [8, 1, 1], 3, false) },
     Tile { warpgroups: true, ..tile(64, 64, 128, [4, 1, 1], 4, true) },
-    tile(64, 32, 256, [2, 1, 4], 4, false),
     tile(32, 32, 256, [2, 1, 4], 4, true),
+    tile(16, 32, 256, [1, 2, 4], 6, true),
 ];
 
 const REGISTERS: &[Tile] = &[
@@ -69,7 +69,7 @@ impl Tile {
 }
 
 /// The tiles to compile for a result of shape `[g, m, n]`, each with the condition under which it is the choice:
-/// the largest that is mostly filled and gives most of the chip some work.
+/// the largest that is mostly filled and gives every part of the chip more than one workgroup.
 pub fn choose(target: &Target, dtype: DType, shape: &[Expr]) -> Vec<(Expr, Tile)> {
     let table = match target.vendor() {
         _ if dtype.bits() == 64 => &REGISTERS[1..],
@@ -79,7 +79,7 @@ pub fn choose(target: &Target, dtype: DType, shape: &[Expr]) -> Vec<(Expr, Tile)
         Vendor::Nvidia => NVIDIA_MATRIX,
     };
     let fixed = shape.iter().all(|size| size.as_const().is_some());
-    let enough = i64::from(target.compute_units()) * 2 / 3;
+    let enough = i64::from(target.compute_units()) * 7 / 5;
     reachable(table.iter().filter(|tile| fixed || tile.general).map(|&tile| {
         let filled = shape[1].at_least(tile.rows / 2 + 1).and(shape[2].at_least(tile.columns / 2 + 1));
         (filled.and(tile.count(shape).at_least(enough)), tile)

@@ -130,6 +130,9 @@ impl<'g> Fuser<'g> {
                 self.store_if_costly(input, budget, &mut HashSet::new());
             }
         }
+        if matches!(node.op, Op::Attention { .. }) {
+            self.store_mask(node.inputs[3], &self.graph.tensor(node.inputs[3]).count(), &mut HashSet::new());
+        }
         match node.op {
             Op::Reduce { .. } => self.own_reduction(&node),
             _ if node.op.is_anchor() => self.own_anchor(&node),
@@ -256,6 +259,16 @@ impl<'g> Fuser<'g> {
             // Keys and values are read once for each tile of queries, and a bias once.
             Op::Attention { .. } if position == 1 || position == 2 => Some(0),
             _ => None,
+        }
+    }
+
+    /// Attention takes its bias one element at a time, so the parts of it that have fewer elements than the
+    /// `scores`, and are shared by heads and layers, are worth storing at almost any cost.
+    fn store_mask(&mut self, value: ValueId, scores: &Expr, seen: &mut HashSet<ValueId>) {
+        if self.graph.tensor(value).count() != *scores {
+            self.store_if_costly(value, 1, seen);
+        } else if let Some(node) = self.floating(value).filter(|_| seen.insert(value)) {
+            node.inputs.iter().for_each(|&input| self.store_mask(input, scores, seen));
         }
     }
 

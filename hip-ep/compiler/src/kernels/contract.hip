@@ -132,5 +132,7 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
     u32 stage = 0;
     _Pragma("unroll 1") for (Index step = 0; step < steps; ++step, stage = stage == STAGES - 1 ? 0 : stage + 1) advance(step, stage);
   }
+  // Any sooner, and the next kernel crowds onto the few processors that have room for it.
+  admit_successor();
   drain<Engine, WIDTH, Index>(engine, shared, g, first_row, first_column, rows, columns, finish);
 }

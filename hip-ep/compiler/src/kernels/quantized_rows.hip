@@ -56,6 +56,7 @@ DEVICE void stream_weights(Index groups, Index rows, Index columns, Index units,
   if (!CONSTANT) await_predecessor();
   if (member < units) request(member);
   if (CONSTANT) await_predecessor();
+  admit_successor();
 
   float sums[ROWS * COLUMNS] = {};
   _Pragma("unroll 1") for (Index unit = member; unit < units; unit += TEAM) {
