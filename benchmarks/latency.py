@@ -36,9 +36,10 @@ from models import manifest  # noqa: E402
 JSON_VERSION = 1
 TOLERANCE = 1e-2
 OURS = "hip-ep"
-MODELS = {"resnet50": "resnet50-fp16", "bert": "bert-base-fp16"}
+MODELS = {"resnet50": "resnet50-fp16", "bert": "bert-base-fp16", "swin": "swinv2-t-fp16"}
 TINY: dict[str, dict[str, int]] = {
     "resnet50": {"depth": 18, "size": 32},
+    "swin": {"size": 32},
     "bert": {"length": 16, "vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
 }
 

@@ -20,5 +20,5 @@ def test_tiny_models_are_checked_and_timed(tmp_path):
     done = subprocess.run([*script, *flags], env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "simulator's times" in done.stdout, done.stdout + done.stderr
     results = json.loads((tmp_path / "b.json").read_text())["results"]
-    assert [result["runner"] for result in results] == ["hip-ep", "eager"] * 2
+    assert [result["runner"] for result in results] == ["hip-ep", "eager"] * 3
     assert all(0 < result["relative_l2"] <= 1e-2 for result in results)
