@@ -1,6 +1,7 @@
 //! Contractions. The loop is the template in `kernels/contract.hip`; this writes the three functions that it
 //! takes: how to fetch 16 bytes of each operand, and what to do with a few finished sums.
 
+use hip_ep_ir::expr::Term;
 use hip_ep_ir::{Expr, Node, ValueId};
 use hip_ep_program::Vendor;
 
@@ -95,6 +96,7 @@ pub fn fetcher(e: &mut Emitter<'_, '_>, name: &str, operand: ValueId, depth: i64
         let (g, row) = (e.variable("g", &ty.shape[0]), e.variable("row", &ty.shape[1]));
         let (step, chunk) = (e.variable("step", ty.shape[2].div_ceil(depth)), e.variable("chunk", depth / width));
         let lane = e.lanes(width);
+        let shared = g.vars() | step.vars();
         let k = step * depth + chunk * width + &lane;
         let inside = k.less_than(&ty.shape[2]);
         let at = vec![g, row.clone(), k];
@@ -104,8 +106,11 @@ pub fn fetcher(e: &mut Emitter<'_, '_>, name: &str, operand: ValueId, depth: i64
             && let present = location.present.and(&inside)
             && !e.varies(&present)
         {
-            let (start, present) = (e.index(&start), e.index(&present));
-            e.line(format!("return chunk_at(in{}, (Index)({start}), {present});", location.operand));
+            // Apart from what all threads share, each has an offset that never changes.
+            let is_own = |term: &&Term| term.factors.iter().any(|atom| atom.vars() & !shared != 0);
+            let own = Expr::from_terms(start.terms().iter().filter(is_own).cloned());
+            let [common, own, present] = [start - &own, own, present].map(|part| e.index(&part));
+            e.line(format!("return chunk_at<Index>(in{}, {common}, {own}, {present});", location.operand));
             return false;
         }
         let earlier = e.accesses.len();

@@ -45,7 +45,7 @@ struct ValueFeed : Feed<KEYS, ROW_BYTES, THREADS, true, Index, Fetch> {
     const u32 position = key / 16 * 16 + key % 2 * 8 + key % 16 / 2;
 #endif
     UNROLL for (int turn = 0; turn < this->EACH; ++turn) {
-      const Pack<u16, 8> elements = bits_as<Pack<u16, 8>>(this->held[turn]);
+      const Pack<u16, 8> elements = bits_as<Pack<u16, 8>>(this->held[turn].present ? this->held[turn].bits : Chunk{});
       char* const rows = tile + this->chunk(turn) * 8 * 2 * KEYS + position % 8 * 2;
       LANES(8) *(u16*)(rows + chunk_offset<2 * KEYS>(l, position / 8)) = elements.at[l];
     }

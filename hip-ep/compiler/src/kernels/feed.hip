@@ -1,9 +1,16 @@
 
 // How operands reach shared memory, and how finished sums leave it.
 
+// The chunk at the sum of an offset that all threads have in common and one of this thread's own.
+template <typename I, typename T> DEVICE StoredChunk chunk_at(const T* base, I common, I own, bool present) {
+  // An offset that is 32 bits even in bytes takes one register, beside a base that all threads share.
+  if constexpr (sizeof(T) == 2) return {(const char*)base + (as_unsigned(own) * 2 + uniform(as_unsigned(common) * 2)), present};
+  else return {(const char*)(base + as_unsigned(common + own)), present};
+}
+
 // A chunk that a prologue has computed.
-template <typename T, int N> DEVICE void start_copy(const Pack<T, N>& source, Chunk& held, char*) { held = bits_as<Chunk>(source); }
-template <typename T, int N> DEVICE void finish_copy(Pack<T, N>*, const Chunk& held, char* destination) { *(Chunk*)destination = held; }
+template <typename T, int N> DEVICE void start_copy(const Pack<T, N>& source, HeldChunk& held, char*) { held = {bits_as<Chunk>(source), true}; }
+template <typename T, int N> DEVICE void finish_copy(Pack<T, N>*, const HeldChunk& held, char* destination) { *(Chunk*)destination = held.bits; }
 
 // Brings one operand's tiles to shared memory. With ACROSS, neighbouring threads take neighbouring rows.
 template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typename Fetch> struct Feed {
@@ -12,7 +19,7 @@ template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typ
 
   Fetch fetch;
   Index g, first_row, last_row;
-  Chunk held[EACH];
+  HeldChunk held[EACH];
 
   DEVICE static u32 row(int turn) { return ACROSS ? thread_id() % ROWS : thread_id() / CHUNKS + turn * (THREADS / CHUNKS); }
   DEVICE static u32 chunk(int turn) { return ACROSS ? thread_id() / ROWS + turn * (THREADS / ROWS) : thread_id() % CHUNKS; }
@@ -20,6 +27,7 @@ template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typ
 
   // Rows past the operand's end repeat its last; their sums are never stored.
   DEVICE void start(char* tile, Index step) {
+    step = uniform(step);
     LANES(EACH) start_copy(fetch(g, least<Index>(first_row + row(l), last_row), step, chunk(l)), held[l], place(tile, l));
   }
 

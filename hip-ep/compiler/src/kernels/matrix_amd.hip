@@ -2,11 +2,26 @@
 // 16x16x16 products on RDNA's matrix instructions, and how chunks reach shared memory there.
 
 // There is no copy from global to shared memory, so a chunk waits in registers while a step computes.
-DEVICE void start_copy(StoredChunk source, Chunk& held, char*) {
-  held = Chunk{};
-  if (source.present) held = *(const Chunk*)source.address;
+DEVICE void start_copy(StoredChunk source, HeldChunk& held, char*) {
+  // Whatever the registers hold will do.
+  asm volatile("" : "=v"(held.bits));
+  held.present = source.present;
+  if (source.present) held.bits = *(const Chunk*)source.address;
 }
-DEVICE void finish_copy(StoredChunk*, const Chunk& held, char* destination) { *(Chunk*)destination = held; }
+
+// Padding is rare, so overwriting it is cheaper than clearing the registers before every load.
+DEVICE void finish_copy(StoredChunk*, const HeldChunk& held, char* destination) {
+  *(Chunk*)destination = held.bits;
+  asm volatile("" ::: "memory");
+  if (!held.present) *(Chunk*)destination = Chunk{};
+}
+
+// Arithmetic on a value that all threads share belongs in the scalar unit. Knowing it to be small, the compiler would
+// narrow it to 16 bits, which only the vector unit has.
+template <typename I> DEVICE I uniform(I value) {
+  asm("" : "+s"(value));
+  return value;
+}
 DEVICE void close_copies() {}
 template <int IN_FLIGHT> DEVICE void await_copies() {}
 

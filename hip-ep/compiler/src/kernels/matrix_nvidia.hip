@@ -3,11 +3,12 @@
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-DEVICE void start_copy(StoredChunk source, Chunk&, char* destination) {
+DEVICE void start_copy(StoredChunk source, HeldChunk&, char* destination) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(destination)), "l"(source.address), "r"(source.present ? 16 : 0) : "memory");
 }
-DEVICE void finish_copy(StoredChunk*, const Chunk&, char*) {}
+DEVICE void finish_copy(StoredChunk*, const HeldChunk&, char*) {}
+template <typename I> DEVICE I uniform(I value) { return value; }
 DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int IN_FLIGHT> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(IN_FLIGHT) : "memory"); }
 

@@ -14,8 +14,8 @@ DEVICE QuantizedChunk<T, BITS> quantized_chunk(Index g, Index row, Index step_st
   return {{packed.at[0] >> skipped, packed.at[WORDS - 1]}, bits_as<Bits>(scale(g, row, block)), bits_as<Bits>(zero(g, row, block))};
 }
 
-template <typename T, int BITS> DEVICE void start_copy(const QuantizedChunk<T, BITS>& source, Chunk& held, char*) {
-  held = bits_as<Chunk>(source);
+template <typename T, int BITS> DEVICE void start_copy(const QuantizedChunk<T, BITS>& source, HeldChunk& held, char*) {
+  held = {bits_as<Chunk>(source), true};
 }
 
 // Pair `pair` of a chunk's weights, one in each half of the word.
@@ -23,9 +23,9 @@ template <typename T, int BITS> DEVICE u32 weight_pair(const QuantizedChunk<T, B
   return chunk.words[pair * BITS / 16] >> pair * BITS % 16 & ((1 << BITS) - 1) * 0x10001;
 }
 
-template <typename T, int BITS> DEVICE void finish_copy(QuantizedChunk<T, BITS>*, const Chunk& held, char* destination) {
+template <typename T, int BITS> DEVICE void finish_copy(QuantizedChunk<T, BITS>*, const HeldChunk& held, char* destination) {
   typedef typename Word<sizeof(T)>::Type Bits;
-  const auto chunk = bits_as<QuantizedChunk<T, BITS>>(held);
+  const auto chunk = bits_as<QuantizedChunk<T, BITS>>(held.bits);
   const float scale = widen(bits_as<T>((Bits)chunk.scale)), zero = widen(bits_as<T>((Bits)chunk.zero));
   Pack<T, 16 / sizeof(T)> weights;
   LANES(16 / sizeof(T)) weights.at[l] = narrow<T>(((weight_pair(chunk, l / 2) >> l % 2 * 16 & 0xffff) - zero) * scale);
@@ -33,8 +33,8 @@ template <typename T, int BITS> DEVICE void finish_copy(QuantizedChunk<T, BITS>*
 }
 
 // An integer in the low bits of the half 1024 is 1024 more than itself, which converts two at a time.
-template <int BITS> DEVICE void finish_copy(QuantizedChunk<f16, BITS>*, const Chunk& held, char* destination) {
-  const auto chunk = bits_as<QuantizedChunk<f16, BITS>>(held);
+template <int BITS> DEVICE void finish_copy(QuantizedChunk<f16, BITS>*, const HeldChunk& held, char* destination) {
+  const auto chunk = bits_as<QuantizedChunk<f16, BITS>>(held.bits);
   const u32 scale = chunk.scale | chunk.scale << 16, zero = chunk.zero | chunk.zero << 16;
   Pack<u32, 4> weights;
   LANES(4) weights.at[l] = pair_mul(pair_sub(pair_sub(weight_pair(chunk, l) | 0x64006400, 0x64006400), zero), scale);

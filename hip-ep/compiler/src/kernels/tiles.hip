@@ -15,8 +15,8 @@ struct StoredChunk {
   bool present;
 };
 
-template <typename T, typename I> DEVICE StoredChunk chunk_at(const T* base, I offset, bool present) {
-  // An offset that is 32 bits even in bytes takes one register, beside a base that all threads share.
-  if constexpr (sizeof(T) == 2) return {(const char*)base + as_unsigned(offset) * 2, present};
-  else return {(const char*)(base + as_unsigned(offset)), present};
-}
+// A chunk in registers, on its way to shared memory. If it is not present its bits mean nothing.
+struct HeldChunk {
+  Chunk bits;
+  bool present;
+};
