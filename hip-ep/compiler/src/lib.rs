@@ -16,6 +16,7 @@ use hip_ep_ir::Graph;
 use hip_ep_program::{Program, Target};
 
 pub use lower::survey;
+pub use ops::{NEWEST_OPSET, operators};
 pub use partition::{Partition, partition};
 
 #[derive(Clone, Debug, Default)]

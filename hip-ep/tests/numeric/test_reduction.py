@@ -98,3 +98,13 @@ def test_long_rows_are_reduced_in_two_steps(shape):
     x = g.input(F32, shape, (-2, -1))
     g.output(g.Div(x, g.ReduceMax(x)), g.ReduceSum(x, [1]))
     check(g, *([{"a": 2, "b": 3}, {"a": 300, "b": 301}] if "a" in shape else []))
+
+
+@pytest.mark.parametrize("operator", ["ReduceL2", "ReduceSumSquare", "ReduceLogSumExp"])
+def test_composite_reductions_on_dynamic_and_empty_axes(operator):
+    g = Graph()
+    x, none = g.input(F32, ["n", 3, "m"]), g.const([], np.int64)
+    g.output(
+        g.op(operator, x, [-1], keepdims=0), g.op(operator, x, none), g.op(operator, x, none, noop_with_empty_axes=1)
+    )
+    check(g, {"n": 4, "m": 70}, {"n": 1, "m": 1}, {"n": 2, "m": 0})

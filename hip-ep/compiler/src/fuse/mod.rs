@@ -19,6 +19,8 @@ use group::Group;
 
 /// The work per element that is worth repeating wherever a value is broadcast.
 const REPEATED_COST: u32 = 16;
+/// The same for a function of coordinates alone, such as a resized image's weights, which would need a launch.
+const POSITION_COST: u32 = 48;
 /// A value that takes more nodes than this to compute goes to memory, which bounds each kernel's length.
 const MOST_FLOATING_NODES: usize = 160;
 
@@ -278,7 +280,9 @@ impl<'g> Fuser<'g> {
         };
         if !matches!(node.op, Op::Map(_) | Op::Gather { .. }) || is_widening(self.graph, &node) {
             node.inputs.iter().for_each(|&input| self.store_if_costly(input, budget, seen));
-        } else if self.reach(&[value]).cost > budget {
+        } else if let Reach { cost, leaves, .. } = self.reach(&[value])
+            && cost > if leaves.is_empty() && budget > 0 { POSITION_COST } else { budget }
+        {
             self.own(value);
         }
     }

@@ -102,6 +102,12 @@ impl<'b> Tensor<'b> {
 
     /// The same elements in a shape that the caller knows to hold as many.
     pub fn reshape(self, shape: &[Expr]) -> Self {
+        if let (Some(own), Some(wanted)) = (self.count().as_const(), Expr::product(shape).as_const())
+            && own != wanted
+        {
+            self.b.fail(format!("cannot reshape {own} elements into {wanted}"));
+            return self.b.nothing(TensorType::new(self.dtype(), shape));
+        }
         if self.shape() == shape { self } else { self.rearranged(Op::Reshape, shape) }
     }
 

@@ -5,13 +5,12 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use hip_ep_ir::ScalarOp;
 
 use super::{Family, Lowered, one};
-use crate::lower::{Onnx, Result, Tensor};
+use crate::lower::{Onnx, Tensor};
 
 pub const OPERATORS: Family = &[
     ("Celu", |n| with_alpha(n, 1.0, |x, alpha| x.max(0) + ((x / alpha).unary(ScalarOp::Expm1) * alpha).min(0))),
     ("Elu", |n| with_alpha(n, 1.0, elu)),
-    ("GeGLU", |n| gated(n, gelu(n)?)),
-    ("Gelu", |n| formula(n, gelu(n)?)),
+    ("Gelu", gelu),
     ("HardSigmoid", |n| {
         n.float("beta", 0.5).and_then(|beta| with_alpha(n, 0.2, |x, alpha| hard_sigmoid(x, alpha, beta)))
     }),
@@ -25,7 +24,7 @@ pub const OPERATORS: Family = &[
     ("Sigmoid", |n| formula(n, Tensor::sigmoid)),
     ("Softplus", |n| formula(n, softplus)),
     ("Softsign", |n| formula(n, softsign)),
-    ("SwiGLU", |n| n.float("alpha", 1.0).and_then(|alpha| gated(n, |x| swish(x, alpha)))),
+    ("SwiGLU", swiglu),
     ("Swish", |n| with_alpha(n, 1.0, swish)),
     ("ThresholdedRelu", |n| with_alpha(n, 1.0, thresholded_relu)),
     ("com.microsoft::BiasGelu", |n| with_bias(n, exact_gelu)),
@@ -49,9 +48,9 @@ fn with_bias<'b>(n: &Onnx<'_, 'b>, function: fn(Tensor<'b>) -> Tensor<'b>) -> Lo
     formula(n, |x| function(n.optional(1).map_or(x, |bias| x + bias.widened())))
 }
 
-fn gated<'b>(n: &Onnx<'_, 'b>, gate: impl FnOnce(Tensor<'b>) -> Tensor<'b>) -> Lowered<'b> {
+fn swiglu<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let value = n.input(1)?;
-    formula(n, |x| gate(x) * value.expect_shape(&x.shape(), "the gated input").widened())
+    with_alpha(n, 1.0, |x, alpha| swish(x, alpha) * value.expect_shape(&x.shape(), "the gated input").widened())
 }
 
 pub fn elu(x: Tensor<'_>, alpha: f64) -> Tensor<'_> {
@@ -91,8 +90,8 @@ pub fn tanh_gelu(x: Tensor<'_>) -> Tensor<'_> {
     x * (x * (x * x * 0.044715 + 1.0) * (2.0 * FRAC_2_PI.sqrt())).sigmoid()
 }
 
-fn gelu<'b>(n: &Onnx<'_, 'b>) -> Result<fn(Tensor<'b>) -> Tensor<'b>> {
-    Ok(if n.choice("approximate", &["none", "tanh"])? == "tanh" { tanh_gelu } else { exact_gelu })
+fn gelu<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    formula(n, if n.choice("approximate", &["none", "tanh"])? == "tanh" { tanh_gelu } else { exact_gelu })
 }
 
 fn prelu<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {

@@ -17,14 +17,9 @@ fn conv<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
 
 /// Convolves `x` with `weights` as the node's attributes say. The result has its channels last.
 pub fn convolve<'b>(n: &Onnx<'_, 'b>, x: Tensor<'b>, weights: Tensor<'b>) -> Result<Tensor<'b>> {
-    ensure!(x.rank() >= 3 && weights.rank() == x.rank(), "its input is {} and its weights {}", x.ty(), weights.ty());
-    let groups = n.int("group", 1)?;
+    let (weights, groups) = (window::weights(n, x, weights)?, n.int("group", 1)?);
     ensure!(groups >= 1, "it has {groups} groups");
-    let mut shape = weights.shape();
-    if let Some(kernel) = n.ints("kernel_shape")? {
-        shape.splice(2.., kernel.into_iter().map(Expr::from));
-    }
-    let weights = weights.expect_shape(&shape, "the weights");
+    let shape = weights.shape();
     let slides = window::slides(n, &x.shape()[2..], &shape[2..], false)?;
     n.b.check(shape[0].modulo(groups).equals(0), "{} filters do not divide into its groups", &[&shape[0]]);
     let mut input = x.shape();

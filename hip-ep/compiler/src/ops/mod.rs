@@ -43,8 +43,8 @@ use hip_ep_ir::OnnxOp;
 
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
-/// The newest `ai.onnx` opset whose changes have been read.
-const NEWEST_OPSET: u32 = 29;
+/// The newest `ai.onnx` opset whose changes have been read, and the newest that ONNX Runtime loads.
+pub const NEWEST_OPSET: u32 = 28;
 /// Before this, operators broadcast by other rules.
 const OLDEST_BROADCAST: u32 = 7;
 
@@ -91,6 +91,13 @@ const FAMILIES: &[Family] = &[
 
 static BY_NAME: LazyLock<HashMap<&str, Lower>> =
     LazyLock::new(|| FAMILIES.iter().copied().flatten().copied().collect());
+
+/// Every operator that has a lowering, as its domain and its name, in order.
+pub fn operators() -> Vec<(&'static str, &'static str)> {
+    let mut all: Vec<_> = BY_NAME.keys().map(|name| name.split_once("::").unwrap_or(("ai.onnx", name))).collect();
+    all.sort_unstable();
+    all
+}
 
 pub(crate) fn find(op: &OnnxOp) -> Result<Lower> {
     let name = match &op.domain[..] {

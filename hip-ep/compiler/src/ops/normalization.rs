@@ -174,5 +174,5 @@ fn mean_variance_normalization<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let axes = axes::listed(n, x.rank())?.unwrap_or(default);
     ensure!(axes.iter().all(|&axis| axis < x.rank()), "its input {} lacks the default axes", x.ty());
     let centered = x.widened() - x.widened().mean(&axes);
-    one((centered / ((centered * centered).mean(&axes).sqrt() + n.float("epsilon", 1e-9)?)).narrowed(x.dtype()))
+    one((centered / ((centered * centered).mean(&axes).sqrt() + 1e-9)).narrowed(x.dtype()))
 }

@@ -2,9 +2,9 @@
 
 use hip_ep_ir::{Combine, DType, Expr, ScalarOp};
 
-use super::indexing::{replaced, take};
+use super::indexing::replaced;
 use super::{Family, Lowered, axes, one};
-use crate::lower::{Onnx, Tensor, Turn, decline, ensure};
+use crate::lower::{Onnx, Tensor, decline, ensure};
 
 pub const OPERATORS: Family = &[
     ("ArgMax", |n| arg_extreme(n, true)),
@@ -12,7 +12,6 @@ pub const OPERATORS: Family = &[
     ("CumProd", |n| cumulative(n, Combine::Product)),
     ("CumSum", |n| cumulative(n, Combine::Sum)),
     ("Hardmax", hardmax),
-    ("LogCumSumExp", log_cumulative_sum_exp),
     ("TopK", top_k),
 ];
 
@@ -92,21 +91,4 @@ fn hardmax<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let shape = if n.since(13) { [before, own, after] } else { [before, own * after, 1.into()] };
     let position = first_extreme(x.reshape(&shape).move_axis(1, 2), true, None).unsqueeze(1);
     one(position.equal(n.b.counting(DType::I32, &shape[1]).along(1, 3)).cast(x.dtype()).reshape(&x.shape()))
-}
-
-/// Each turn doubles the stretch that every element has summed.
-fn log_cumulative_sum_exp<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    let x = n.input(0)?;
-    let axis = n.axis(0, x.rank())?;
-    let turns = Expr::sum((0..31).map(|power| x.dim(axis).at_least((1 << power) + 1)));
-    let sums = n.b.repeat(Some(turns), 1.into(), &[x.widened()], |turn, carried| {
-        let distance = n.b.scalar(DType::I32, 1).binary(ScalarOp::ShiftLeft, turn);
-        let (own, source) = (carried[0], n.b.counting(DType::I32, &x.dim(axis)) - distance);
-        let earlier =
-            source.at_least(0).along(axis, x.rank()).select(take(own, axis, source.max(0)), f64::NEG_INFINITY);
-        let (high, low) = (own.max(earlier), own.min(earlier));
-        let sum = high.abs().equal(f64::INFINITY).select(high, high + (low - high).exp().unary(ScalarOp::Log1p));
-        Ok(Turn { carried: vec![sum], stacked: Vec::new(), again: 1.into() })
-    })?;
-    one(sums[0].narrowed(x.dtype()))
 }

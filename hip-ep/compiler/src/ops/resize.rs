@@ -11,7 +11,7 @@ use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 pub const OPERATORS: Family = &[("Resize", |n| resize(n, !n.since(11))), ("Upsample", |n| resize(n, true))];
 
 /// With more taps than this to an element, axes are resized one at a time.
-const MOST_TAPS: usize = 16;
+const MOST_TAPS: usize = 8;
 const CROP: &str = "tf_crop_and_resize";
 
 /// One axis that may change.

@@ -134,16 +134,12 @@ fn affine_grid<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
 }
 
 fn deformable_convolution<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    let (x, weights) = (n.input(0)?, n.input(1)?);
-    let fits = (3..=5).contains(&x.rank()) && weights.rank() == x.rank();
-    ensure!(fits, "its input is {} and its weights {}", x.ty(), weights.ty());
+    let x = n.input(0)?;
+    ensure!(x.rank() <= 5, "its input {} has more than three spatial axes", x.ty());
     let (groups, offset_groups) = (n.int("group", 1)?, n.int("offset_group", 1)?);
     ensure!(groups >= 1 && offset_groups >= 1, "it has no groups");
-    let (rank, mut shape) = (x.rank() - 2, weights.shape());
-    if let Some(kernel) = n.ints("kernel_shape")? {
-        shape.splice(2.., kernel.into_iter().map(Expr::from));
-    }
-    let weights = weights.expect_shape(&shape, "the weights");
+    let weights = window::weights(n, x, n.input(1)?)?;
+    let rank = x.rank() - 2;
     let (batch, filters, kernel) = (x.dim(0), weights.dim(0), &weights.shape()[2..]);
     let channels = n.b.same(&x.dim(1), &(weights.dim(1) * groups), "the channels of the input and of the weights");
     let divides = filters.modulo(groups).equals(0).and(channels.modulo(offset_groups).equals(0));

@@ -11,7 +11,7 @@ use crate::lower::{Builder, Onnx, Result, Tensor, decline, ensure};
 pub const OPERATORS: Family = &[
     ("BlackmanWindow", |n| cosine_window(n, &[0.42, -0.5, 0.08])),
     ("DFT", dft),
-    ("HammingWindow", hamming_window),
+    ("HammingWindow", |n| cosine_window(n, &[25.0 / 46.0, -21.0 / 46.0])),
     ("HannWindow", |n| cosine_window(n, &[0.5, -0.5])),
     ("MelWeightMatrix", mel_weight_matrix),
     ("STFT", stft),
@@ -96,11 +96,6 @@ fn stft<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         n.flag("onesided", true)?,
     )?;
     one(y.reshape(&[batch, count, y.dim(1), y.dim(2)]).narrowed(x.dtype()))
-}
-
-fn hamming_window<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    let (alpha, beta) = if n.since(29) { (0.54, 0.46) } else { (25.0 / 46.0, 21.0 / 46.0) };
-    cosine_window(n, &[n.float("alpha", alpha)?, -n.float("beta", beta)?])
 }
 
 /// A sum of the harmonics of the window's length, with these amplitudes.

@@ -6,7 +6,7 @@
 use hip_ep_ir::Expr;
 
 use super::convolution::correlate;
-use super::window::{Slide, per_axis};
+use super::window::{self, Slide, per_axis};
 use super::{Family, Lowered, one};
 use crate::lower::{Onnx, Result, Tensor, ensure};
 
@@ -71,14 +71,9 @@ fn spreads(n: &Onnx<'_, '_>, sizes: &[Expr], kernel: &[Expr]) -> Result<Vec<Spre
 }
 
 fn transposed_convolution<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    let (x, weights, groups) = (n.input(0)?, n.input(1)?, n.int("group", 1)?);
-    ensure!(x.rank() >= 3 && weights.rank() == x.rank(), "its input is {} and its weights {}", x.ty(), weights.ty());
+    let (x, groups) = (n.input(0)?, n.int("group", 1)?);
     ensure!(groups >= 1, "it has {groups} groups");
-    let mut shape = weights.shape();
-    if let Some(kernel) = n.ints("kernel_shape")? {
-        shape.splice(2.., kernel.into_iter().map(Expr::from));
-    }
-    let weights = weights.expect_shape(&shape, "the weights");
+    let weights = window::weights(n, x, n.input(1)?)?;
     let (rank, channels, filters) = (x.rank() - 2, weights.dim(0).div_floor(groups), weights.dim(1));
     n.b.check(weights.dim(0).modulo(groups).equals(0), "{} channels do not divide into its groups", &[&weights.dim(0)]);
     let x = x.expect_shape(&[&[x.dim(0), &channels * groups], &x.shape()[2..]].concat(), "the input");

@@ -3,7 +3,7 @@
 //! Both work with channels last, so that neighbouring threads read neighbouring channels. The transposes around
 //! them cancel between one such operator and the next.
 
-use hip_ep_ir::Expr;
+use hip_ep_ir::{Attribute, Expr};
 
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
@@ -32,6 +32,16 @@ pub fn per_axis(n: &Onnx<'_, '_>, name: &str, count: usize, least: i64) -> Resul
     let valid = values.len() == count && values.iter().all(|value| (least..1 << 31).contains(value));
     ensure!(valid, "attribute '{name}' needs {count} values of at least {least}");
     Ok(values)
+}
+
+/// The weights of a convolution of `x`, checked against the attribute `kernel_shape`.
+pub fn weights<'b>(n: &Onnx<'_, 'b>, x: Tensor<'b>, weights: Tensor<'b>) -> Result<Tensor<'b>> {
+    ensure!(x.rank() >= 3 && weights.rank() == x.rank(), "its input is {} and its weights {}", x.ty(), weights.ty());
+    let mut shape = weights.shape();
+    if n.attribute("kernel_shape").is_some_and(|kernel| *kernel != Attribute::Ints(Vec::new())) {
+        shape.splice(2.., per_axis(n, "kernel_shape", x.rank() - 2, 1)?.into_iter().map(Expr::from));
+    }
+    Ok(weights.expect_shape(&shape, "the weights"))
 }
 
 /// Reads `strides`, `dilations`, `pads` and `auto_pad` for an input with these spatial sizes.

@@ -77,7 +77,10 @@ fn prove_non_negative(expr: &Expr, depth: u32) -> bool {
     }
     for term in expr.terms().iter().filter(|term| term.coefficient < 0) {
         for (position, atom) in term.factors.iter().enumerate() {
-            let bounds = upper_bounds(atom);
+            // Coefficients wrap, so a bound whose product with the term could overflow proves nothing.
+            let fits = |part: &Term| (i128::from(part.coefficient) * i128::from(term.coefficient)).abs() < 1 << 60;
+            let mut bounds = upper_bounds(atom);
+            bounds.retain(|bound| bound.terms().iter().all(fits));
             if bounds.is_empty() {
                 continue;
             }

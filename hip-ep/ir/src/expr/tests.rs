@@ -106,3 +106,9 @@ fn simplification_keeps_values_bounds_and_text() {
         assert_eq!(parse(&expr.to_string(), &extents).eval_at(&symbols, &at), value, "{expr}");
     }
 }
+
+#[test]
+fn a_huge_bound_proves_nothing() {
+    let row = (size(0) * size(0)).minimum(1 << 60) * 128;
+    assert_eq!(Expr::var(0, &(&row * size(1))).div_floor(row).eval_at(&[1, 3], &[300]), 2);
+}

@@ -5,7 +5,7 @@ import contextlib
 from harness.random_graph.builder import CASES, Builder, RejectedError, Value
 from harness.random_graph.moves import MOVES
 
-__all__ = ["CASES", "Builder", "Value", "generate"]
+__all__ = ["CASES", "MOVES", "Builder", "Value", "generate"]
 
 FEWEST_NODES, MOST_NODES = 10, 60
 
@@ -13,6 +13,8 @@ FEWEST_NODES, MOST_NODES = 10, 60
 def generate(seed: int) -> Builder:
     b = Builder(seed)
     moves, weights = list(MOVES), [weight * b.random.choice([0, 1, 1, 1, 3]) + 0.01 for weight in MOVES.values()]
+    # Each graph favours one move, so that a few graphs in a row have them all.
+    weights[seed % len(moves)] += sum(weights) / 4
     wanted = b.random.randint(FEWEST_NODES, MOST_NODES)
     while len(b.nodes) < wanted:
         with contextlib.suppress(RejectedError), b.attempt(MOST_NODES):

@@ -68,6 +68,8 @@ class Value:
     disturbed: list[Array]
     # Zero if every correct provider gives the same bits.
     tolerance: float = 0
+    # A parameter, such as a scale, which no provider rounds.
+    is_setting: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -217,11 +219,12 @@ class Builder:
         return results
 
     def _measure_rounding(self, session: ort.InferenceSession, used: list[Value], results: list[Value]) -> None:
-        def disturb(array: Array) -> Array:
+        def disturb(x: Value, case: int) -> Array:
+            array = x.disturbed[case]
             noise = ROUNDING.get(array.dtype.name, 0) * self.rng.standard_normal(array.shape)
-            return np.asarray(array * (1 + noise), array.dtype) if array.dtype.kind == "f" else array
+            return np.asarray(array * (1 + noise), array.dtype) if x.is_float and not x.is_setting else array
 
-        runs = [_run(session, {x.name: disturb(x.disturbed[case]) for x in used}) for case in range(CASES)]
+        runs = [_run(session, {x.name: disturb(x, case) for x in used}) for case in range(CASES)]
         inherited = max(x.tolerance or TOLERANCE.get(x.dtype.name, 0) for x in used)
         for x, *arrays in zip(results, *runs, strict=True):
             if x.is_float:

@@ -285,12 +285,16 @@ def normalize(b: Builder, x: Value) -> object:
     return b.op("LayerNormalization", x, scale, bias, axis=axis, epsilon=0.01, rounds=True)
 
 
+@move(1)
+def accumulate(b: Builder, x: Value) -> object:
+    return b.op("CumSum", number(b, x), b.axis(x), reverse=b.random.randint(0, 1), exclusive=b.random.randint(0, 1))
+
+
 @move(2)
 def order(b: Builder, x: Value) -> object:
-    x, axis = number(b, x), b.axis(x)
-    if not x.is_exact or b.chance(0.3):
-        return b.op("CumSum", x, axis, reverse=b.random.randint(0, 1), exclusive=b.random.randint(0, 1))
-    require(not x.is_ever_empty)
+    exact = [y for y in [x, *reversed(b.known())] if y.is_exact and y.rank and not y.is_ever_empty]
+    require(exact)
+    x, axis = number(b, exact[0]), b.axis(exact[0])
     if b.chance(0.5):
         return b.op(b.random.choice(["ArgMax", "ArgMin"]), x, axis=axis, keepdims=b.random.randint(0, 1))
     return b.ops("TopK", 2, x, [b.random.randint(1, min(x.shape[axis]))], axis=axis, largest=b.random.randint(0, 1))
@@ -381,6 +385,7 @@ def slide(b: Builder, x: Value) -> object:
 def resize(b: Builder, x: Value) -> object:
     require(x.rank == 4 and not x.is_ever_empty)
     scales = b.const([1, 1, *b.random.choices([1, 2, 2, 4], k=2)], F32)
+    scales.is_setting = True
     return b.op("Resize", real(b, x), None, scales, mode=b.random.choice(["nearest", "linear"]), rounds=True)
 
 
@@ -405,12 +410,12 @@ def compress(b: Builder, x: Value) -> object:
     return b.op("Compress", x, b.leaf(BOOL, [x.shape[axis]]), axis=axis)
 
 
-@move(0.7)
+@move(0.4)
 def chain(b: Builder, x: Value) -> object:
     """So many primitives in a row that no one kernel takes them."""
     x = real(b, x)
-    for _ in range(12):
-        x = b.op(b.random.choice(["Mish", "Gelu", "Selu"]), x, rounds=True, hidden=True)
+    for _ in range(16):
+        x = b.op("Gelu", x, approximate="tanh", rounds=True, hidden=True)
     return b.op("Softsign", x, rounds=True)
 
 

@@ -1,0 +1,43 @@
+"""Linear quantisation, and products of quantised integers."""
+
+import numpy as np
+import pytest
+
+from harness import F32, I8, I16, I32, U8, Graph, check
+
+
+@pytest.mark.parametrize("dtype", [U8, I8, I16])
+def test_round_trips_whole_by_axis_and_in_blocks(dtype):
+    g = Graph()
+    x = g.input(F32, ["n", 10], (-30, 30))
+    for shape, settings in [([], {}), ([10], {"axis": -1}), (["n", 3], {"axis": 1, "block_size": 4})]:
+        scale, zero = g.input(F32, shape, (0.1, 0.5)), g.input(dtype, shape, (0, 20))
+        quantized = g.QuantizeLinear(x, scale, zero, **settings)
+        g.output(quantized, g.DequantizeLinear(quantized, scale, zero, **settings))
+    check(g, {"n": 33})
+
+
+def test_dynamic_quantization():
+    g = Graph()
+    g.output(*g.DynamicQuantizeLinear(g.input(F32, ["n", 7], name="x"), outputs=3))
+    check(g, {"n": 300}, {"x": np.zeros((2, 7))}, {"x": np.full((1, 7), -3)})
+
+
+@pytest.mark.parametrize("right", [U8, I8])
+def test_integer_products_are_exact(right):
+    g = Graph()
+    a, b = g.input(U8, [2, "m", 700], (0, 256)), g.weight(right, [700, 19], (0, 256) if right == U8 else (-128, 128))
+    g.output(g.MatMulInteger(a, b, g.input(U8, []), g.weight(right, [19])))
+    g.output(
+        g.ConvInteger(g.input(U8, [1, 4, "m", 6]), g.weight(U8, [6, 2, 3, 3]), U8(9), U8(50), group=2, pads=[1] * 4)
+    )
+    check(g, {"m": 5})
+
+
+def test_requantized_products():
+    g = Graph()
+    left, result = [F32(1 / 16), U8(50)], [F32(4), U8(120)]
+    g.output(g.QLinearMatMul(g.input(U8, ["m", 40]), *left, g.weight(I8, [40, 9]), F32(0.125), I8(3), *result))
+    filters = [g.weight(I8, [4, 3, 3, 3]), g.const([0.125, 0.25, 0.5, 0.0625]), g.const([0] * 4, I8)]
+    g.output(g.QLinearConv(g.input(U8, [2, 3, "m", 6]), *left, *filters, *result, g.weight(I32, [4]), pads=[1] * 4))
+    check(g, {"m": 7})

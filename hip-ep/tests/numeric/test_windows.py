@@ -1,0 +1,64 @@
+"""Transposed convolution, the rarer pools, and the normalisations over channels."""
+
+import pytest
+
+from harness import F16, F32, U8, Graph, check
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights", "settings"),
+    [
+        (F16, [16, 8, 4, 4], {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        (F32, [6, 2, 3, 2], {"strides": [2, 3], "group": 2, "output_padding": [1, 2], "pads": [2, 0, 1, 1]}),
+        (F32, [4, 1, 3, 3], {"strides": [2, 1], "group": 4, "dilations": [2, 3]}),
+        (F32, [3, 2, 5], {"strides": [3], "auto_pad": "SAME_UPPER"}),
+        (F32, [3, 2, 4], {"strides": [3], "auto_pad": "SAME_LOWER"}),
+        (F32, [2, 3, 2, 3, 2], {"strides": [2, 2, 1]}),
+    ],
+)
+def test_transposed_convolution(dtype, weights, settings):
+    g = Graph()
+    x = g.input(dtype, [2, weights[0], "n", 5, 3][: len(weights)])
+    bias = g.weight(dtype, [weights[1] * settings.get("group", 1)])
+    g.output(g.ConvTranspose(x, g.weight(dtype, weights), bias, **settings))
+    check(g, {"n": 6}, {"n": 2})
+
+
+@pytest.mark.simulator
+def test_transposed_convolution_multiplies_no_inserted_zeros():
+    g = Graph()
+    g.output(g.ConvTranspose(g.input(F16, [1, 64, 255]), g.weight(F16, [64, 32, 16]), strides=[8], pads=[4, 4]))
+    assert check(g).count("wmma") <= 1.1 * 255 * 64 * 32 * 16 / 16**3
+
+
+@pytest.mark.parametrize(("dtype", "order"), [(F32, 0), (U8, 1)])
+def test_max_pool_says_where(dtype, order):
+    g = Graph()
+    x = g.input(dtype, [2, 3, "h", 7], (1, 4))
+    g.output(*g.MaxPool(x, kernel_shape=[3, 2], strides=[2, 1], pads=[1, 1, 1, 0], storage_order=order, outputs=2))
+    check(g, {"h": 6}, {"h": 3})
+
+
+def test_unpooling_and_norm_pooling():
+    g = Graph()
+    x, window = g.input(F32, [2, 3, "h", 6]), {"kernel_shape": [2, 2], "strides": [2, 2]}
+    g.output(g.MaxUnpool(*g.MaxPool(x, outputs=2, **window), **window))
+    g.output(g.LpPool(x, p=3, pads=[1, 0, 0, 1], **window), g.GlobalLpPool(x))
+    check(g, {"h": 8})
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+def test_normalizations(dtype):
+    g = Graph()
+    x, scale, bias = g.input(dtype, ["n", 6, "h", 5]), g.weight(dtype, [6]), g.weight(dtype, [6])
+    g.output(g.InstanceNormalization(x, scale, bias), g.GroupNormalization(x, scale, bias, num_groups=3))
+    g.output(g.LRN(x, size=3, alpha=0.5), g.LpNormalization(x, axis=1), g.LpNormalization(x, p=1))
+    check(g, {"n": 2, "h": 7}, {"n": 1, "h": 40})
+
+
+def test_batch_normalization_in_training():
+    g = Graph()
+    parameters = [g.input(F32, [4], (0.5, 2)) for _ in range(4)]
+    x = g.input(F32, ["n", 4, 9])
+    g.output(*g.BatchNormalization(x, *parameters, training_mode=1, momentum=0.7, outputs=3))
+    check(g, {"n": 5})

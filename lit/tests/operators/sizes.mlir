@@ -1,0 +1,43 @@
+// RUN: hip-mlir-opt %s --split-input-file --convert-onnx-to-hip --dce | FileCheck %s
+
+// A size that passes through floats exactly stays an expression.
+// CHECK-LABEL: func.func @main_graph
+// CHECK-NOT: hip.read
+// CHECK: return {{.*}}"div(s0 + 6, 7)"
+func.func @main_graph(%x: tensor<?xf32>) -> tensor<?xf32> {
+  %window = "onnx.Constant"() {value = dense<7.0> : tensor<f32>} : () -> tensor<f32>
+  %0 = "onnx.Shape"(%x) : (tensor<?xf32>) -> tensor<1xi64>
+  %1 = "onnx.Cast"(%0) {to = 1 : si64} : (tensor<1xi64>) -> tensor<1xf32>
+  %2 = "onnx.Div"(%1, %window) : (tensor<1xf32>, tensor<f32>) -> tensor<1xf32>
+  %3 = "onnx.Ceil"(%2) : (tensor<1xf32>) -> tensor<1xf32>
+  %4 = "onnx.Cast"(%3) {to = 7 : si64} : (tensor<1xf32>) -> tensor<1xi64>
+  %5 = "onnx.ConstantOfShape"(%4) : (tensor<1xi64>) -> tensor<?xf32>
+  return %5 : tensor<?xf32>
+}
+
+// -----
+
+// Repeating pixels is a view, and half as many again needs no reading back.
+// CHECK-LABEL: func.func @main_graph
+// CHECK-NOT: hip.read
+// CHECK: index = "div(i0, 2), i1"
+// CHECK-NOT: hip.read
+// CHECK: return {{.*}}"2*s0, div(3*s1, 2)"
+func.func @main_graph(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
+  %none = "onnx.NoValue"() {value} : () -> none
+  %scales = "onnx.Constant"() {value = dense<[2.0, 1.5]> : tensor<2xf32>} : () -> tensor<2xf32>
+  %0 = "onnx.Resize"(%x, %none, %scales) : (tensor<?x?xf32>, none, tensor<2xf32>) -> tensor<?x?xf32>
+  return %0 : tensor<?x?xf32>
+}
+
+// -----
+
+// Each random node draws from a stream of its own.
+// CHECK-LABEL: func.func @main_graph
+// CHECK: "hip.draw"() {symbol = "n0", seed = {{[0-9]+}}
+// CHECK: "hip.draw"() {symbol = "n1"}
+func.func @main_graph() -> (tensor<4xf32>, tensor<4xf32>) {
+  %0 = "onnx.RandomUniform"() {shape = [4], seed = 1.0 : f32} : () -> tensor<4xf32>
+  %1 = "onnx.RandomUniform"() {shape = [4]} : () -> tensor<4xf32>
+  return %0, %1 : tensor<4xf32>, tensor<4xf32>
+}
