@@ -24,7 +24,8 @@ def main() -> None:
         if args.list:
             print(f"{model.name:26} {model.about}")
         elif args.plan:
-            print(model.name, "current" if model.is_current(args.dir) else "export" if model.recipe else "download")
+            step = "export" if model.recipe or model.genai else "download"
+            print(model.name, "current" if model.is_current(args.dir) else step)
         else:
             print(model.make(args.dir))
 

@@ -53,14 +53,15 @@ class Model:
     download: Download | None = None
     recipe: str | None = None
     exporter: str = "torchscript"
+    genai: bool = False
     options: dict[str, Any] = field(default_factory=dict)
 
     def path(self, folder: Path) -> Path:
-        return folder / f"{self.name}.onnx"
+        return folder / (self.name if self.genai else f"{self.name}.onnx")
 
     def is_current(self, folder: Path) -> bool:
         stamp = self._stamp(folder)
-        return self.path(folder).is_file() and stamp.is_file() and stamp.read_text() == self._fingerprint()
+        return self.path(folder).exists() and stamp.is_file() and stamp.read_text() == self._fingerprint()
 
     def network(self) -> "Network":
         """The PyTorch side of a model that has a recipe."""
@@ -77,6 +78,9 @@ class Model:
             fresh = self.path(Path(scratch))
             if self.recipe:
                 self.network().export(fresh, self.exporter)
+            elif self.download and self.genai:
+                importlib.import_module("models.genai").build(self.download.fetch().parent, fresh, **self.options)
+                shutil.rmtree(self.path(folder), ignore_errors=True)
             elif self.download:
                 shutil.copyfile(self.download.fetch(), fresh)
             else:
@@ -90,6 +94,7 @@ class Model:
 
     def _fingerprint(self) -> str:
         sources = [HERE / "network.py", HERE / "recipes" / f"{self.recipe}.py"] if self.recipe else []
+        sources += [HERE / "genai.py"] if self.genai else []
         parts = [
             repr((VERSION, self.download, self.exporter, self.options)),
             *(path.read_text("utf-8") for path in sources),

@@ -19,7 +19,7 @@ def empty_states(session: ort.InferenceSession, batch: int, capacity: int = 0) -
     return {
         value.name: np.zeros([sizes.get(size, size) for size in value.shape], DTYPES[value.type])
         for value in session.get_inputs()
-        if value.name.startswith("past_key_values.")
+        if value.name.startswith("past")
     }
 
 
@@ -41,7 +41,7 @@ class Context:
             else:
                 state = ort.OrtValue.ortvalue_from_numpy(zeros, "gpu", 0, AMD)
             self._binding.bind_ortvalue_input(name, state)
-            self._binding.bind_ortvalue_output(name.replace("past_key_values", "present"), state)
+            self._binding.bind_ortvalue_output("present." + name.partition(".")[2], state)
             self._states.append(state)
 
     def feed(self, tokens: Array) -> Array:

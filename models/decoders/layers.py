@@ -106,7 +106,8 @@ class Decoder:
         return self.w.node("Mul", name, [silu, x])
 
     def state(self, layer: int, kind: str, shape: list[int | str]) -> tuple[str, str]:
-        past = self.w.input(f"past_key_values.{layer}.{kind}", ["batch_size", *shape])
+        prefix = "past_key_values" if kind in ("key", "value") else "past"
+        past = self.w.input(f"{prefix}.{layer}.{kind}", ["batch_size", *shape])
         grown = ["total_sequence_length" if size == "past_sequence_length" else size for size in shape]
         return past, self.w.output(f"present.{layer}.{kind}", ["batch_size", *grown])
 
@@ -154,7 +155,7 @@ class Decoder:
         speeds = w.table(f"{name}.neg_exp_A", -np.geomspace(0.01, 1, heads))
         decay = w.node("Mul", f"{name}/decay", [w.node("Softplus", name, [step]), speeds])
         beta = w.node("Sigmoid", name, [self.dense(f"{name}/b_proj", x, heads)])
-        past, present = self.state(layer, "recurrent_state", [heads, size, size])
+        past, present = self.state(layer, "recurrent", [heads, size, size])
         y = w.node(
             "com.microsoft.LinearAttention",
             name,
@@ -171,7 +172,7 @@ class Decoder:
 
     def convolve(self, layer: int, x: str, channels: int) -> str:
         w, name = self.w, f"/model/layers.{layer}/linear_attn/conv1d"
-        past, present = self.state(layer, "conv_state", [channels, CONVOLUTION_TAPS - 1])
+        past, present = self.state(layer, "conv", [channels, CONVOLUTION_TAPS - 1])
         inputs = [
             w.node("Transpose", f"{name}/before", [x], perm=[0, 2, 1]),
             w.normal(f"{name}.weight", [channels, 1, CONVOLUTION_TAPS], 0.5),

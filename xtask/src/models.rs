@@ -24,7 +24,8 @@ fn folder() -> PathBuf {
 }
 
 pub fn path(name: &str) -> PathBuf {
-    folder().join(format!("{name}.onnx"))
+    let genai = folder().join(name);
+    if genai.is_dir() { genai } else { folder().join(format!("{name}.onnx")) }
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {

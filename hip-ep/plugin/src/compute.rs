@@ -69,7 +69,7 @@ impl Compute {
         let mut outputs = ContextOutputs { compute: self, context, on_host: Vec::new() };
         let report = self.executable.run(&inputs, &mut outputs, self.mode)?;
         if let Some((monitor, start)) = started {
-            monitor.record(start, report);
+            monitor.record(start, report, device);
         }
         Ok(())
     }

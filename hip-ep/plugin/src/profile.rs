@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use hip_ep_device::{Info, Kind};
+use hip_ep_device::{Device, Info, Kind, Space};
 use hip_ep_runtime::{Report, Timing};
 use serde_json::json;
 
@@ -28,6 +28,8 @@ pub struct Monitor {
 #[derive(Default)]
 struct Totals {
     runs: u64,
+    /// How often the driver had been asked for memory, by anyone, when the last run ended.
+    allocations: u64,
     wall: Duration,
     kernels: Table,
 }
@@ -100,14 +102,18 @@ impl Monitor {
     }
 
     /// Notes a run of one partition that began at `start` and has just ended.
-    pub fn record(&self, start: Instant, report: Report) {
+    pub fn record(&self, start: Instant, report: Report, device: &Device) {
         let wall = start.elapsed();
         let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
         totals.runs += 1;
         let (run, Report { launched, graphs_recorded, graphs_replayed, reads, timings }) = (totals.runs, report);
         if self.debug {
+            let so_far = [Space::Device, Space::Pinned].map(|space| device.memory_stats(space).driver_allocations);
+            let allocations = so_far.iter().sum::<u64>() - totals.allocations;
+            totals.allocations += allocations;
             note(format_args!(
-                "[hip-ep] run {run}: launched={launched} recorded={graphs_recorded} replayed={graphs_replayed} reads={reads}"
+                "[hip-ep] run {run}: launched={launched} recorded={graphs_recorded} replayed={graphs_replayed} \
+                 reads={reads} allocations={allocations}"
             ));
         }
         if !self.perf {
@@ -133,7 +139,7 @@ impl Monitor {
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        let Totals { runs, wall, kernels } = self.totals.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let Totals { runs, wall, kernels, .. } = self.totals.get_mut().unwrap_or_else(PoisonError::into_inner);
         if self.perf && *runs > 0 {
             let (wall, gpu) = (milliseconds(*wall), milliseconds(kernels.values().map(|row| row.device).sum()));
             note(format_args!("[PERF SUMMARY] runs={runs} wall={wall:.3} gpu={gpu:.3} on {}", self.device));

@@ -23,6 +23,10 @@ def model_path(name: str) -> Path:
     return require(ROOT / ".deps" / "models" / f"{name}.onnx", f"models {name}")
 
 
+def genai_folder(name: str) -> Path:
+    return require(ROOT / ".deps" / "models" / name, f"models {name}")
+
+
 def run_tool(
     name: str,
     *arguments: object,

@@ -1,5 +1,6 @@
 """Products with, and lookups in, weights that are quantised in blocks. The reference expands them in NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -62,3 +63,16 @@ def test_lookup(dtype, bits, zero_points, index_type):
     indices = g.input(index_type, [2, "n"], (-50, 55))
     g.output(g.GatherBlockQuantized(weights, indices, scales, zeros, bits=bits, block_size=32, domain="com.microsoft"))
     check(g, {"n": 30}, reference=lambda at: np.where((at < 50)[..., None], matrix[at % 50], 0).astype(dtype))
+
+
+@pytest.mark.parametrize("storage", [ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize(
+    ("gathered", "blocked", "zero_points"), [(0, 1, True), (0, 1, False), (1, 0, True), (1, 1, True)]
+)
+def test_lookup_in_four_bit_types(storage, gathered, blocked, zero_points):
+    g, blocks = Graph(), [3, 41] if blocked == 0 else [37, 3]
+    data, zeros = (g.rng.integers(-8, 8, shape).astype(storage) for shape in ([37, 41], blocks))
+    inputs = [data, g.input(I64, [2, "n"], (-37, 37)), g.weight(F16, blocks), zeros if zero_points else None]
+    axes = {"gather_axis": gathered, "quantize_axis": blocked}
+    g.output(g.GatherBlockQuantized(*inputs, block_size=16, **axes, domain="com.microsoft"))
+    check(g, {"n": 9})

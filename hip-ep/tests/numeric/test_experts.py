@@ -113,3 +113,19 @@ def test_experts_that_no_token_chooses_do_not_matter():
     weights.raw_data = np.full((INNER, HIDDEN), np.nan, F16).tobytes() + weights.raw_data[2 * INNER * HIDDEN :]
     logits = np.random.default_rng(0).standard_normal((20, EXPERTS)) - 50 * (np.arange(EXPERTS) == 0)
     check(g, {"tokens": 20, "logits": logits}, reference=reference)
+
+
+@pytest.mark.parametrize("normalize", [0, 1])
+def test_weights_apart_from_the_logits(normalize):
+    g = mixture(F32, "interleaved", normalize, bits=4)[0]
+    g.proto.node[-1].input.extend(["", g.input(F32, ["tokens", EXPERTS], (0.1, 1))])
+    check(g, *TOKENS)
+
+
+def test_weights_packed_for_cuda_are_declined():
+    g = mixture(F16, "interleaved", bits=4)[0]
+    for tensor in g.proto.initializer:
+        if tensor.data_type == tensor.UINT8:
+            tensor.dims[1:] = [tensor.dims[2] * 2, tensor.dims[1] // 2]
+    with pytest.raises(Exception, match="qmoe_weights_prepacked=0"):
+        provider_session(g)

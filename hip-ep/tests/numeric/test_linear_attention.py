@@ -68,3 +68,13 @@ def test_a_state_may_be_bound_as_its_own_result(build):
     session.run_with_iobinding(binding)
     for actual, expected in zip(binding.copy_outputs_to_cpu(), cpu_session(g).run(None, inputs), strict=True):
         assert_close(actual, np.asarray(expected))
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_gates(dtype):
+    g, microsoft = Graph(), {"domain": "com.microsoft"}
+    x, y, scale = g.input(dtype, [2, "n", 48]), g.input(dtype, [2, "n", 48]), g.weight(dtype, [16])
+    g.output(*g.LinearAttentionGate(x, g.weight(F32, [48]), g.weight(F32, [48]), y, outputs=2, **microsoft))
+    g.output(g.GatedRMSNorm(x, scale, y, **microsoft), g.GatedAdd(x, y, g.input(dtype, [2, "n", 1]), **microsoft))
+    g.output(g.GatedRMSNorm(x, scale, y, activation="sigmoid", epsilon=0.1, **microsoft))
+    check(g, *LENGTHS)

@@ -104,3 +104,20 @@ def test_exhausted_memory_is_an_error(monkeypatch):
     with pytest.raises(Exception, match="out of device memory"):
         session.run(None, {"x": x, "size": np.array([1 << 29])})
     np.testing.assert_array_equal(session.run(None, {"x": x, "size": np.array([3])})[0], [1, 1, 1])
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_an_input_that_is_updated_in_place_is_still_whole_for_its_other_readers(before):
+    g = Graph()
+    x = g.input(F32, [4, 8], name="x")
+    row = g.MatMul(g.weight(F32, [1, 4]), x) if before else g.weight(F32, [1, 8])
+    updated = g.ScatterND(x, [[2]], row)
+    g.output(updated, g.Neg(row) if before else g.MatMul(g.Transpose(updated), x))
+    session, inputs = provider_session(g), random_inputs(g)
+    binding, value = session.io_binding(), on_device(inputs["x"])
+    binding.bind_ortvalue_input("x", value)
+    binding.bind_ortvalue_output(updated, value)
+    binding.bind_output(session.get_outputs()[1].name)
+    session.run_with_iobinding(binding)
+    for actual, expected in zip(binding.copy_outputs_to_cpu(), cpu_session(g).run(None, inputs), strict=True):
+        assert_close(actual, expected)

@@ -47,13 +47,12 @@ pub(crate) fn generate(graph: &Graph, target: &Target) -> Result<Program, Error>
     if !results.iter().all(|result| written.contains(result)) || buffers.len() != arguments.len() + results.len() {
         return Err(unfused("an output"));
     }
-    let mut readers = vec![0; arguments.len()];
-    for value in graph.body.nodes.iter().flat_map(Node::uses) {
-        if let Some(&Buffer::Input(position)) = buffers.get(&value) {
-            readers[position] += 1;
-        }
+    let mut last_readers = HashMap::new();
+    for node in &graph.body.nodes {
+        let inputs = node.uses().into_iter().filter_map(|value| buffers.get(&value).copied());
+        last_readers.extend(inputs.filter(|buffer| matches!(buffer, Buffer::Input(_))).map(|input| (input, node)));
     }
-    let mut scheduler = Scheduler { graph, program, buffers, readers, kernels: HashMap::new() };
+    let mut scheduler = Scheduler { graph, program, buffers, last_readers, kernels: HashMap::new() };
     scheduler.program.steps = scheduler.block(&graph.body, &[])?;
     Ok(scheduler.program)
 }
@@ -66,8 +65,8 @@ struct Scheduler<'g> {
     graph: &'g Graph,
     program: Program,
     buffers: HashMap<ValueId, Buffer>,
-    /// How many nodes use each input.
-    readers: Vec<usize>,
+    /// The last node to use each input.
+    last_readers: HashMap<Buffer, &'g Node>,
     /// The position in the program of each kernel, by source.
     kernels: HashMap<String, usize>,
 }
@@ -223,9 +222,10 @@ impl Scheduler<'_> {
                 Some(_) => (0.into(), self.graph.tensor(node.outputs[0]).bytes() * 2),
                 None => (fused.flops(), Expr::sum(fused.buffer_types().map(|ty| ty.bytes()))),
             };
-            // An input may be overwritten only by the one kernel that reads it.
-            let sole_reader = |[source, _]: &[Buffer; 2]| matches!(source, Buffer::Input(at) if self.readers[*at] == 1);
-            let unless_same = stage.unless_same.filter(sole_reader);
+            // An input may be overwritten only by the last kernel that reads it.
+            let is_last =
+                |[source, _]: &[Buffer; 2]| self.last_readers.get(source).is_some_and(|&last| std::ptr::eq(last, node));
+            let unless_same = stage.unless_same.filter(is_last);
             let launches = if at_load { &mut self.program.prepare } else { &mut steps.segment.launches };
             launches.push(Launch { variants, unless_same, nodes: fused.labels(), flops, bytes });
         }

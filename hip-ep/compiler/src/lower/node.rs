@@ -84,6 +84,11 @@ impl<'l, 'b> Onnx<'l, 'b> {
         self.node.outputs.get(position).is_some_and(|&value| self.lowering.source[value].ty != Type::None)
     }
 
+    /// The element type that the model declares for output `position`.
+    pub fn output_dtype(&self, position: usize) -> Option<DType> {
+        Some(self.lowering.source[*self.node.outputs.get(position)?].ty.as_tensor()?.dtype)
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&'b Attribute> {
         let (name, value) = self.op.attributes.get_key_value(name)?;
         self.read_attributes.borrow_mut().insert(name);

@@ -4,6 +4,7 @@ use hip_ep_ir::{DType, Expr, ScalarOp};
 
 use super::attend::{Attend, merge_heads, split_heads};
 use super::group_query::append;
+use super::indexing::replaced;
 use super::matmul::matmul;
 use super::{Family, Lowered};
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
@@ -74,17 +75,25 @@ fn attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
 }
 
 /// Applies the mask, the bias and `unidirectional` as Microsoft's two operators define them.
-fn mask<'b>(n: &Onnx<'_, 'b>, attend: &mut Attend<'b>, past: Tensor<'b>, mask: Option<Tensor<'b>>) -> Result<()> {
+fn mask<'b>(
+    n: &Onnx<'_, 'b>,
+    attend: &mut Attend<'b>,
+    past: Tensor<'b>,
+    mask: Option<Tensor<'b>>,
+    shared: bool,
+) -> Result<()> {
     let [batch, _, queries, keys] = attend.shape();
+    // A shared cache may be longer than what the mask and the bias cover.
+    let covering = |x: Tensor<'b>| if shared && x.rank() > 0 { x.zero_extended(x.rank() - 1, &keys) } else { x };
     let filter = n.b.scalar(DType::F32, n.float("mask_filter_value", -10000.0)?);
     if let Some(mask) = mask {
         let key = n.b.iota(mask.dtype(), std::slice::from_ref(&keys), |at| at[0].clone());
         let seen = match mask.rank() {
-            // The ends of the sequences, then perhaps their starts.
+            // The ends of the sequences, then perhaps their starts, or offsets that add nothing to the ends.
             1 => {
                 let (length, two) = (mask.dim(0), mask.dim(0).equals(&batch * 2));
                 n.b.check(
-                    length.equals(&batch).or(&two),
+                    length.equals(&batch).or(&two).or(&length.equals(&batch * 3 + 2)),
                     "its mask has {} entries for a batch of {}",
                     &[&length, &batch],
                 );
@@ -92,14 +101,14 @@ fn mask<'b>(n: &Onnx<'_, 'b>, attend: &mut Attend<'b>, past: Tensor<'b>, mask: O
                 let started = starts.unsqueeze(1).binary(ScalarOp::LessOrEqual, key);
                 key.less(mask.slice(0, 0, &batch).unsqueeze(1)).binary(ScalarOp::And, started).unsqueeze(1)
             }
-            2 => mask.expect_shape(&[batch, keys], "the mask").greater(0).unsqueeze(1),
-            3 => mask.expect_shape(&[batch, queries.clone(), keys], "the mask").greater(0),
+            2 => covering(mask).expect_shape(&[batch, keys.clone()], "the mask").greater(0).unsqueeze(1),
+            3 => covering(mask).expect_shape(&[batch, queries.clone(), keys.clone()], "the mask").greater(0),
             rank => decline!("a mask of {rank} dimensions is not supported"),
         };
         attend.add_bias(seen.unsqueeze(1).select(filter.like(0), filter));
     }
     if let Some(bias) = n.optional(5) {
-        attend.add_bias(bias);
+        attend.add_bias(covering(bias));
     }
     if n.flag("unidirectional", false)? {
         // A single query is the newest token, and sees every key.
@@ -107,6 +116,24 @@ fn mask<'b>(n: &Onnx<'_, 'b>, attend: &mut Attend<'b>, past: Tensor<'b>, mask: O
         attend.hide_from(past + attend.query_numbers() + 1 + unbounded);
     }
     Ok(())
+}
+
+/// The rows of a shared cache that `count` new tokens take, and the end of them.
+fn after<'b>(length: Tensor<'b>, count: &Expr) -> (Tensor<'b>, Tensor<'b>) {
+    let rows = length + length.b.iota(DType::I32, std::slice::from_ref(count), |at| at[0].clone());
+    // A negative row would count from the end. This one fails the run.
+    (length.at_least(0).select(rows, i64::from(i32::MAX)), length + length.b.size(DType::I32, count))
+}
+
+/// A cache as beam search sees it: each of the `past` rows comes from the beam that `origins` names.
+fn by_beam<'b>(cache: Tensor<'b>, origins: Tensor<'b>, past: Tensor<'b>) -> Result<Tensor<'b>> {
+    let (b, [groups, beams, _], [batch, _, capacity, _]) = (cache.b, origins.dims()?, cache.dims()?);
+    b.same(&(&groups * &beams), &batch, "the number of beams and the batch size");
+    let origins = origins.expect_shape(&[groups, beams.clone(), capacity.clone()], "the cache's indirection");
+    let [own, row] = [1, 2].map(|axis| b.iota(DType::I32, &origins.shape(), |at| at[axis].clone()));
+    let origins = row.less(past).select(origins.cast(DType::I32), own).reshape(&[batch, 1.into(), capacity, 1.into()]);
+    let source = |at: &[Expr], beam: &[Expr]| replaced(at, 0, &(at[0].div_floor(&beams) * &beams + &beam[0]));
+    Ok(cache.gather(&cache.shape(), &[(origins, beams.clone())], source))
 }
 
 fn multi_head_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
@@ -135,12 +162,10 @@ fn multi_head_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     };
     let (q, k, v) = (prepare(0)?, prepare(1)?, prepare(2)?);
 
-    let (k, v, past, shared) = match (n.optional(6), n.optional(7), n.optional(8)) {
+    let (k, v, past, shared) = match (n.optional(6), n.optional(7), n.scalar(8)) {
         (Some(past_key), Some(past_value), Some(length)) => {
-            let length =
-                length.expect_shape(&vec![1.into(); length.rank()], "the past length").reshape(&[]).cast(DType::I32);
-            let positions = length + n.b.iota(DType::I32, &[k.dim(2)], |at| at[0].clone());
-            let end = length + n.b.size(DType::I32, &k.dim(2));
+            let length = length.cast(DType::I32);
+            let (positions, end) = after(length, &k.dim(2));
             let [k, v] = append([past_key, past_value], [k, v], positions, &0.into())?;
             (k, v, length, Some(end))
         }
@@ -149,23 +174,26 @@ fn multi_head_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
             (k, v, n.b.size(DType::I32, &past_key.map_or(0.into(), |past| past.dim(2))), None)
         }
     };
-    let mut attend = Attend::new(n, q, k, v)?;
+    let mut attend = match n.optional(9).filter(|_| shared.is_some()) {
+        Some(origins) => Attend::new(n, q, by_beam(k, origins, past)?, by_beam(v, origins, past)?)?,
+        None => Attend::new(n, q, k, v)?,
+    };
     attend.cached = n.optional(6).is_some();
     if let Some(end) = shared {
-        ensure!(
-            n.optional(4).is_none() && n.optional(5).is_none(),
-            "a mask or bias on a shared cache is not supported"
-        );
         attend.hide_from(end);
     }
-    mask(n, &mut attend, past, n.optional(4))?;
-    Ok(vec![merge_heads(attend.output()?), k, v])
+    mask(n, &mut attend, past, n.optional(4), shared.is_some())?;
+    let mut outputs = vec![merge_heads(attend.output()?), k, v];
+    // Where keys are hidden, runtimes differ on what their scores hold. The scores' type is the model's choice.
+    if n.wants(3) && shared.is_none() && !n.flag("unidirectional", false)? {
+        outputs.push(attend.steps()?.masked.cast(n.output_dtype(3).unwrap_or(q.dtype())));
+    }
+    Ok(outputs)
 }
 
 fn projected_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let (x, weights, heads) = (n.input(0)?, n.input(1)?, n.required_int("num_heads")?);
     ensure!(!n.flag("do_rotary", false)?, "its built-in rotary embedding is not supported");
-    ensure!(!n.flag("past_present_share_buffer", false)?, "a shared cache is not supported");
     n.ignore("rotary_embedding_dim");
     let [_, total] = weights.dims()?;
     let sizes: Vec<Expr> = match n.ints("qkv_hidden_sizes")?.filter(|sizes| !sizes.is_empty()) {
@@ -180,6 +208,19 @@ fn projected_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let part = |which: usize| split_heads(projected.slice(2, Expr::sum(sizes[..which].to_vec()), &sizes[which]), heads);
 
     let past = n.optional(4);
+    if let (true, Some(past)) = (n.flag("past_present_share_buffer", false)?, past) {
+        let new = n.b.concat(&[part(1)?.unsqueeze(0), part(2)?.unsqueeze(0)], 0);
+        let ([_, _, _, capacity, _], length) = (past.dims()?, n.required_scalar(6)?.cast(DType::I32));
+        let (past, (rows, end)) =
+            (past.expect_shape(&replaced(&new.shape(), 3, &capacity), "the past"), after(length, &new.dim(3)));
+        let rows = [(rows.unsqueeze(1), capacity)];
+        let present = Tensor::scatter(&[past], &[new], None, &rows, |at, row| replaced(at, 3, &row[0]))[0];
+        let mut attend = Attend::new(n, part(0)?, present.pick(0, 0), present.pick(0, 1))?;
+        attend.cached = true;
+        attend.hide_from(end);
+        mask(n, &mut attend, length, n.optional(3), true)?;
+        return Ok(vec![merge_heads(attend.output()?), present]);
+    }
     let earlier = |which: i64| {
         let half = |past: Tensor<'b>| {
             let [two, rest @ ..] = past.dims::<5>()?;
@@ -191,7 +232,7 @@ fn projected_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let (k, v) = (extended(earlier(0)?, part(1)?)?, extended(earlier(1)?, part(2)?)?);
     let mut attend = Attend::new(n, part(0)?, k, v)?;
     attend.cached = past.is_some();
-    mask(n, &mut attend, n.b.size(DType::I32, &past.map_or(0.into(), |past| past.dim(3))), n.optional(3))?;
+    mask(n, &mut attend, n.b.size(DType::I32, &past.map_or(0.into(), |past| past.dim(3))), n.optional(3), false)?;
     let mut outputs = vec![merge_heads(attend.output()?)];
     outputs.extend(n.wants(1).then(|| n.b.concat(&[k.unsqueeze(0), v.unsqueeze(0)], 0)));
     Ok(outputs)

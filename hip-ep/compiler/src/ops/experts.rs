@@ -35,8 +35,15 @@ fn choose<'b>(n: &Onnx<'_, 'b>, logits: Tensor<'b>, k: i64) -> Result<[Tensor<'b
     let shape = [tokens, k.into(), experts];
     let chosen = rank.equal(n.b.iota(DType::I32, &shape, |at| at[1].clone()));
     let numbers = chosen.select(n.b.iota(DType::I32, &shape, |at| at[2].clone()), 0).reduce_last(Combine::Max, 1);
-    let shares = softmax(other.broadcast_to(&shape), &[2]);
-    let weights = (shares * chosen.cast(shares.dtype())).reduce_last(Combine::Sum, 1);
+    let weights = match n.optional(14) {
+        Some(given) => {
+            let given = given.expect_shape(&logits.shape(), "the router's weights").widened().unsqueeze(1);
+            // A NaN among the logits spoils the token here too.
+            other.equal(other).select(chosen.select(given, 0), f64::NAN)
+        }
+        None => softmax(other.broadcast_to(&shape), &[2]) * chosen.cast(logits.dtype()),
+    };
+    let weights = weights.reduce_last(Combine::Sum, 1);
     let normalize = n.flag("normalize_routing_weights", false)?;
     Ok([numbers, if normalize { weights / weights.reduce(Combine::Sum, &[1]) } else { weights }])
 }
@@ -159,7 +166,11 @@ fn quantized<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         else {
             decline!("its weights have dynamic sizes");
         };
-        ensure!(row_bytes * 8 == depth * bits, "its weights have {row_bytes} bytes to a row of {depth}");
+        // Weights packed for CUDA carry no mark but their shape, `[experts, k, n]`.
+        ensure!(
+            row_bytes * 8 == depth * bits,
+            "its weights have {row_bytes} bytes to a row of {depth}; if they were packed for CUDA, build the model with qmoe_weights_prepacked=0"
+        );
         let weights = match scales.count().as_const().and_then(|all| all.checked_div(count * rows)) {
             Some(1) => Weights::by_row(bytes, scales, zeros, [count, rows, depth], bits)?,
             Some(blocks @ 2..) if depth % blocks == 0 && [0, depth / blocks].contains(&stated_block) => {

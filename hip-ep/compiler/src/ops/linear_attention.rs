@@ -1,17 +1,22 @@
-//! The layers of hybrid models that carry a state of fixed size: linear attention and its causal convolution.
+//! The layers of hybrid models that carry a state of fixed size: linear attention, its convolution and its gates.
 
 use hip_ep_ir::{Combine, DType, Expr, Op, TensorType};
 
+use super::activation::softplus;
 use super::attend::{merge_heads, split_heads};
 use super::indexing::replaced;
-use super::{Family, Lowered};
+use super::normalization::root_mean_square;
+use super::{Family, Lowered, one};
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
 pub const OPERATORS: Family = &[
     ("CausalConvWithState", causal_conv),
     ("LinearAttention", linear_attention),
     ("com.microsoft::CausalConvWithState", causal_conv),
+    ("com.microsoft::GatedAdd", gated_add),
+    ("com.microsoft::GatedRMSNorm", gated_norm),
     ("com.microsoft::LinearAttention", linear_attention),
+    ("com.microsoft::LinearAttentionGate", gates),
 ];
 
 /// Declines unless each attribute is absent or has the value that changes nothing.
@@ -124,4 +129,35 @@ fn linear_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let y = (results[0] * scale).reshape(&[groups, length.clone(), sharing.into(), width.clone()]).move_axis(2, 1);
     let y = merge_heads(y.reshape(&[batch, (heads * sharing).into(), length, width]));
     Ok(vec![y.narrowed(query.dtype()), results[1].reshape(&state_shape)])
+}
+
+/// The decay and the rate of a gated delta rule, from their projections.
+fn gates<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (a, [.., heads]) = (n.input(0)?, n.input(0)?.dims::<3>()?);
+    let per_head = |x: Tensor<'b>| x.expect_shape(std::slice::from_ref(&heads), "a gate's parameter").cast(DType::F32);
+    let decay = softplus(a.cast(DType::F32) + per_head(n.input(1)?)) * per_head(n.input(2)?);
+    let rate = n.optional(3).map(|b| b.expect_shape(&a.shape(), "the rate's projection").widened().sigmoid());
+    Ok([decay].into_iter().chain(rate).map(|gate| gate.narrowed(a.dtype())).collect())
+}
+
+fn gated_norm<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let (x, scale, [size]) = (n.input(0)?, n.input(1)?, n.input(1)?.dims()?);
+    let mut grouped = x.shape();
+    let Some(last) = grouped.pop() else { decline!("its input is a scalar") };
+    n.b.check(last.modulo(&size).equals(0), "rows of {} do not divide into groups of {}", &[&last, &size]);
+    grouped.extend([last.div_floor(&size), size]);
+    let [normal, _] = root_mean_square(x.widened().reshape(&grouped), &[x.rank()], n.float("epsilon", 1e-5)?);
+    let gate = n.input(2)?.expect_shape(&x.shape(), "the gate").widened();
+    let gate = match n.choice("activation", &["silu", "swish", "sigmoid"])? {
+        "sigmoid" => gate.sigmoid(),
+        _ => gate * gate.sigmoid(),
+    };
+    one(((normal * scale.widened()).reshape(&x.shape()) * gate).narrowed(x.dtype()))
+}
+
+fn gated_add<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    let x = n.input(0)?;
+    ensure!(x.rank() > 0, "its input is a scalar");
+    let gate = n.input(2)?.expect_shape(&replaced(&x.shape(), x.rank() - 1, &1.into()), "the gate");
+    one(x + n.input(1)?.expect_shape(&x.shape(), "the gated input") * gate)
 }

@@ -7,7 +7,11 @@ use super::indexing::{replaced, take};
 use super::{Family, Lowered, one};
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
 
-pub const OPERATORS: Family = &[("RotaryEmbedding", standard), ("com.microsoft::RotaryEmbedding", microsoft)];
+pub const OPERATORS: Family = &[
+    ("RotaryEmbedding", standard),
+    ("com.microsoft::MRotaryEmbedding", multimodal),
+    ("com.microsoft::RotaryEmbedding", microsoft),
+];
 
 /// Rotates pairs from the front of each head of `x`, `[batch, heads, sequence, size]`. `angles` are the cosines
 /// and sines, `[batch, sequence, pairs]`. A pair is two neighbours if `interleaved`, else lies `pairs` apart.
@@ -75,5 +79,29 @@ fn microsoft<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         // One number is the position of the first token.
         let steps = n.b.iota(given.dtype(), &[1.into(), sequence.clone()], |at| at[1].clone());
         take(cache, 0, given.expect_shape(&vec![1.into(); given.rank()], "the position") + steps)
+    })
+}
+
+/// Each token has a position in time, in height and in width, and each pair is rotated by one of the three.
+fn multimodal<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
+    ensure!(!n.flag("is_packed_batching", false)?, "packed batches are not supported");
+    ensure!(n.float("scale", 1.0)? == 1.0, "a scale is not supported");
+    let sections = n.ints("mrope_section")?.unwrap_or_default();
+    let [time @ 0..0x10000, height @ 0..0x10000, width @ 0..0x10000] = sections[..] else {
+        decline!("mrope_section needs three sizes");
+    };
+    let (layout, given, [_, _]) = (n.int("mrope_layout", 0)?, n.input(1)?, n.input(2)?.dims()?);
+    ensure!([0, 1].contains(&layout), "layout {layout} is not supported");
+    let [_, batch, sequence] = given.dims()?;
+    let given = given.expect_shape(&[3.into(), batch.clone(), sequence.clone()], "the positions");
+    let stream = |pair: &Expr| match layout {
+        0 => pair.at_least(time) + pair.at_least(time + height),
+        _ => pair.less_than(pair.modulo(3).equals(1).select(3 * height, 3 * width)).select(pair.modulo(3), 0),
+    };
+    embed(n, [n.input(2)?, n.input(3)?], |cache, _| {
+        n.b.same(&cache.dim(1), &(time + height + width).into(), "the rotated pairs and the sum of mrope_section");
+        let shape = [batch.clone(), sequence.clone(), cache.dim(1)];
+        let positions = given.view(&shape, |at| vec![stream(&at[2]), at[0].clone(), at[1].clone()]);
+        cache.gather(&shape, &[(positions, cache.dim(0))], |at, position| vec![position[0].clone(), at[2].clone()])
     })
 }

@@ -48,7 +48,9 @@ impl From<hip_ep_runtime::Error> for Error {
     }
 }
 
-static APIS: OnceLock<(&'static OrtApi, &'static OrtEpApi)> = OnceLock::new();
+/// The tables and the version of the first ORT to load us. A process may hold a second, as Python's module and
+/// onnxruntime-genai each bring one. Its objects then go through the first one's tables, so the versions must match.
+static APIS: OnceLock<(&'static OrtApi, &'static OrtEpApi, String)> = OnceLock::new();
 
 /// Fetches the API tables. An ORT that is too old for them gets a status made with the oldest table.
 ///
@@ -60,13 +62,14 @@ pub unsafe fn initialize(base: &OrtApiBase) -> std::result::Result<(), *mut OrtS
     unsafe {
         let get = |version| base.GetApi.map_or(null(), |get| get(version));
         let api = get(sys::ORT_API_VERSION).as_ref();
-        if let Some(apis) = api.and_then(|api| Some((api, api.GetEpApi?().as_ref()?))) {
-            APIS.get_or_init(|| apis);
-            return Ok(());
-        }
         let version = text(base.GetVersionString.map_or(null(), |version| version()));
-        let message =
-            c_string(&format!("hip-ep needs ONNX Runtime 1.{} or later, not {version}", sys::ORT_API_VERSION));
+        let message = c_string(&match api.and_then(|api| Some((api, api.GetEpApi?().as_ref()?))) {
+            Some(apis) => match APIS.get_or_init(|| (apis.0, apis.1, version.clone())) {
+                (.., first) if *first == version => return Ok(()),
+                (.., first) => format!("hip-ep already serves ONNX Runtime {first} here, so it cannot serve {version}"),
+            },
+            None => format!("hip-ep needs ONNX Runtime 1.{} or later, not {version}", sys::ORT_API_VERSION),
+        });
         let create = if get(1).is_null() { None } else { (*get(1)).CreateStatus };
         Err(create.map_or(null_mut(), |create| create(sys::ORT_FAIL, message.as_ptr())))
     }
