@@ -46,12 +46,12 @@ pub enum Op {
     Sort {
         descending: bool,
     },
-    /// `result[g, m, n] = Σ a[g, m, k] · b[g, n, k]`.
+    /// `result[g, m, n] = Σ a[g, m, k] · b[g, n, k]`. With two results, the columns are dealt out to them in turn.
     Contract,
     /// A contraction of `a[g, m, k]` with the weights `(q - zeros[g, n, k / block]) · scales[g, n, k / block]`.
     /// The operands are `a`, `words`, `scales` and `zeros`. `words[g, n, ·]` is `uint32` and holds the `q` of
     /// `bits` bits each: the even ones of a word in its low half and the odd ones in its high half, lowest first.
-    /// A row of words is a multiple of 16 bytes.
+    /// A row of words is a multiple of 16 bytes. `zeros` is `uint8`, or of the type of `a`.
     QuantizedContract {
         bits: u32,
         block: u32,
@@ -152,8 +152,13 @@ impl Op {
 
     /// Whether it has a loop of its own, around which a kernel of the kind [`KernelKind::Anchored`] is built.
     pub fn is_anchor(&self) -> bool {
-        matches!(self, Self::Contract | Self::QuantizedContract { .. } | Self::Attention { .. })
+        self.is_contraction()
+            || matches!(self, Self::Attention { .. })
             || matches!(self, Self::Recurrence { .. } | Self::Scatter { .. } | Self::Scan(_) | Self::Sort { .. })
+    }
+
+    pub fn is_contraction(&self) -> bool {
+        matches!(self, Self::Contract | Self::QuantizedContract { .. })
     }
 
     /// Every expression that the operator holds.

@@ -149,6 +149,11 @@ fn signature(graph: &Graph, node: &Node) -> Outcome {
             require(rest.iter().all(|ty| ty.shape == rest[0].shape), "needs updates and indices of one shape")?;
             require(data.iter().zip(rest).all(|(old, new)| old.dtype == new.dtype), "cannot change the element type")
         }
+        (op, _, [result, other]) if op.is_contraction() && result.rank() == 3 => {
+            require(result == other, "needs results of one type")?;
+            let [g, m, n] = [0, 1, 2].map(|axis| result.shape[axis].clone());
+            tensor_signature(op, &inputs, &TensorType::new(result.dtype, [g, m, n * 2]))
+        }
         (op, _, [result]) => tensor_signature(op, &inputs, result),
         _ => Err(ARITY),
     }
@@ -208,8 +213,9 @@ fn tensor_signature(op: &Op, inputs: &[&TensorType], result: &TensorType) -> Out
         (Op::QuantizedContract { bits, block }, [a, words, scales, zeros]) => {
             require([2, 4, 8].contains(bits) && *block >= 16 && block.is_power_of_two(), "has an unknown packing")?;
             require([a, words, scales, zeros, &result].iter().all(|ty| ty.rank() == 3), "needs three dimensions")?;
+            require(scales.shape == zeros.shape, "needs a zero point for each scale")?;
             require(
-                words.dtype == DType::U32 && scales == zeros && scales.dtype == a.dtype,
+                words.dtype == DType::U32 && scales.dtype == a.dtype && [a.dtype, DType::U8].contains(&zeros.dtype),
                 "has the wrong element types",
             )
         }

@@ -13,9 +13,15 @@ use super::values::Arm;
 use super::{Fused, divisible};
 
 pub fn generate(fused: &Fused<'_>, node: &Node) -> Vec<Generated> {
-    let tiles = tiles::choose(fused.target, fused.ty(node.inputs[0]).dtype, &fused.kernel.space);
+    let tiles = tiles::choose(fused.target, fused.ty(node.inputs[0]).dtype, &extents(fused, node), false);
     let fetch_b = |e: &mut Emitter<'_, '_>, depth| fetcher(e, "fetch_b", node.inputs[1], depth);
     tiles.into_iter().map(|(condition, tile)| tiled(fused, node, tile, condition, None, fetch_b)).collect()
+}
+
+/// The groups, rows and columns of a product, however many results its columns go to.
+pub fn extents(fused: &Fused<'_>, node: &Node) -> [Expr; 3] {
+    let space = &fused.kernel.space;
+    [space[0].clone(), space[1].clone(), &space[2] * node.outputs.len() as i64]
 }
 
 /// One variant. `fetch_b` writes the function of that name, with the help of `template`.
@@ -27,7 +33,7 @@ pub fn tiled(
     template: Option<&'static str>,
     fetch_b: impl FnOnce(&mut Emitter<'_, '_>, i64) -> bool,
 ) -> Generated {
-    let (space, a) = (&fused.kernel.space, fused.ty(node.inputs[0]));
+    let (space, a) = (&extents(fused, node), fused.ty(node.inputs[0]));
     let depth = tile.depth_bytes * 8 / i64::from(a.dtype.bits());
     let mut e = Emitter::new(fused);
     let a_across = fetcher(&mut e, "fetch_a", node.inputs[0], depth);
@@ -70,21 +76,30 @@ pub fn with_tiles(
     Shape { templates: common.into_iter().chain(templates).collect(), shared_bytes, ..shape }
 }
 
-/// Writes `finish`, the epilogue on up to `widest` neighbouring sums of the node's first result. Returns how many.
+/// Writes `finish`, the epilogue on up to `widest` neighbouring sums, or on one for each result of a contraction if
+/// that is more. Returns how many.
 pub fn finisher(e: &mut Emitter<'_, '_>, node: &Node, widest: i64) -> i64 {
     let fused = e.fused;
     let space = &fused.kernel.space;
-    let width = [8, 4, 2].into_iter().find(|&width| width <= widest && divisible(&space[2], width)).unwrap_or(1);
+    let (summed, sealed) = node.outputs.split_at(if node.op.is_contraction() { node.outputs.len() } else { 1 });
+    let ways = summed.len() as i64;
+    let width = [8, 4, 2].into_iter().find(|&width| width * ways <= widest && divisible(&space[2], width)).unwrap_or(1);
     let sum = compute_type(fused.ty(node.outputs[0]).dtype);
     e.braces(&format!("auto finish = [&](Index g, Index row, Index item, const {sum}* sums) LAMBDA"), ";", |e| {
         let (g, row) = (e.variable("g", &space[0]), e.variable("row", &space[1]));
         let column = e.variable("item", space[2].div_floor(width)) * width + e.lanes(width);
-        let text = if width > 1 { "sums[l]" } else { "sums[0]" }.to_owned();
-        e.bound.insert(node.outputs[0], Local { text, varies: width > 1 });
-        let others: Vec<usize> = node.outputs[1..].iter().filter_map(|&other| fused.result(other)).collect();
+        for (way, &output) in summed.iter().enumerate() {
+            let text = match (width, ways) {
+                (1, _) => format!("sums[{way}]"),
+                (_, 1) => "sums[l]".to_owned(),
+                _ => format!("sums[{ways} * l + {way}]"),
+            };
+            e.bound.insert(output, Local { text, varies: width > 1 });
+        }
+        let others: Vec<usize> = sealed.iter().filter_map(|&other| fused.result(other)).collect();
         e.store((0..fused.node.outputs.len()).filter(|result| !others.contains(result)), &[g, row, column], None);
     });
-    width
+    width * ways
 }
 
 /// Writes the function that gives chunk `chunk` of step `step` of an operand's row: its address if it lies in

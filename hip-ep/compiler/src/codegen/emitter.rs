@@ -51,6 +51,8 @@ pub struct Emitter<'k, 'g> {
     pub(super) magnitudes: BTreeSet<Expr>,
     pub(super) faults: bool,
     pub accesses: Vec<Access>,
+    /// The kernel that this one calls to compute an operand.
+    pub(super) callee: Option<Box<Emitter<'k, 'g>>>,
 }
 
 impl<'k, 'g> Emitter<'k, 'g> {
@@ -69,6 +71,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             magnitudes: BTreeSet::new(),
             faults: false,
             accesses: Vec::new(),
+            callee: None,
         }
     }
 

@@ -44,13 +44,15 @@ struct Fused<'g> {
     definitions: HashMap<ValueId, &'g Node>,
     /// The buffers of its operands, then those of its results.
     buffers: Vec<Buffer>,
+    /// The kernel before it, if it does that one's work whenever it has a single row.
+    absorbed: Option<&'g Fused<'g>>,
 }
 
 impl<'g> Fused<'g> {
     fn new(graph: &'g Graph, target: &'g Target, node: &'g Node, kernel: &'g Kernel, buffers: Vec<Buffer>) -> Self {
         let defined = |inner: &'g Node| inner.outputs.iter().map(move |&output| (output, inner));
         let definitions = node.regions[0].nodes.iter().flat_map(defined).collect();
-        Self { graph, target, node, kernel, definitions, buffers }
+        Self { graph, target, node, kernel, definitions, buffers, absorbed: None }
     }
 
     fn nodes(&self) -> &'g [Node] {
@@ -94,9 +96,9 @@ impl<'g> Fused<'g> {
         Expr::sum(self.nodes().iter().filter_map(|node| match &node.op {
             Op::Map(op) if !op.is_conversion() => Some(self.ty(node.outputs[0]).count()),
             Op::Reduce { .. } => Some(self.ty(node.inputs[0]).count()),
-            Op::Contract | Op::QuantizedContract { .. } => {
-                Some(self.ty(node.outputs[0]).count() * &self.ty(node.inputs[0]).shape[2] * 2)
-            }
+            Op::Contract | Op::QuantizedContract { .. } => Some(
+                self.ty(node.outputs[0]).count() * &self.ty(node.inputs[0]).shape[2] * (2 * node.outputs.len() as i64),
+            ),
             Op::Attention { .. } => {
                 let depth = &self.ty(node.inputs[0]).shape[2] + &self.ty(node.inputs[2]).shape[2];
                 Some(self.ty(node.inputs[3]).count() * depth * 2)

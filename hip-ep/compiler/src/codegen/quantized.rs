@@ -3,48 +3,81 @@
 //! A few rows are bound by the bytes of the weights, and stream them through `kernels/quantized_rows.hip`. More
 //! rows use the ordinary tiles, into which each chunk of weights is expanded on its way.
 
-use hip_ep_ir::{Expr, Node};
+use hip_ep_ir::{Expr, Node, Op};
+use hip_ep_program::Vendor;
 
-use super::contract::{finisher, tiled};
+use super::contract::{extents, finisher, tiled};
 use super::emitter::Emitter;
 use super::scalar::storage_type;
 use super::source::{Generated, Shape};
-use super::{Fused, reachable, tiles};
+use super::{Fused, reachable, rows, tiles};
 
-const THREADS: i64 = 128;
-/// The columns over which a team reuses the activations that it has loaded.
-const COLUMNS: i64 = 4;
+const THREADS: i64 = 256;
 /// Up to this many rows, streaming the weights once for every four beats the smallest tile.
 const MOST_STREAMED_ROWS: i64 = 8;
+/// The slices whose sums a workgroup keeps in shared memory.
+const MOST_SLICES: i64 = 96;
+/// The longest row of activations that is kept there.
+const MOST_STAGED_BYTES: i64 = 40 << 10;
 
 enum Way {
     Streamed(i64),
     Tiled(tiles::Tile),
 }
 
-pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Generated> {
-    let (space, a) = (&fused.kernel.space, fused.ty(node.inputs[0]));
-    let streamed =
-        [(space[1].less_than(2), Way::Streamed(1)), (space[1].less_than(MOST_STREAMED_ROWS + 1), Way::Streamed(4))];
-    let tiles = tiles::choose(fused.target, a.dtype, space).into_iter().map(|(when, tile)| (when, Way::Tiled(tile)));
-    let packing = format!("{}, {bits}, {block}", storage_type(a.dtype));
-    let fetch_b = |e: &mut Emitter<'_, '_>, depth: i64| {
-        weights(e, node, (i64::from(128 / a.dtype.bits() * bits) / 32).max(1));
-        let length = e.index(&a.shape[2]);
-        e.braces("auto fetch_b = [&](Index g, Index row, Index step, Index chunk) LAMBDA", ";", |e| {
-            e.line(format!(
-                "return quantized_chunk<{packing}, Index>(g, row, step * {depth}, chunk, {length}, words, scale, zero);"
-            ));
-        });
-        false
+/// The units of 16 bytes in a row of weights, and the columns, if the weights can be streamed.
+fn streamable(fused: &Fused<'_>, node: &Node) -> Option<(i64, i64)> {
+    let words = &fused.ty(node.inputs[1]).shape;
+    let (units, columns) = (words[2].as_const()? / 4, words[1].as_const()?);
+    (1..=16 * MOST_SLICES).contains(&units).then_some((units, columns))
+}
+
+/// Whether a product's kernel can compute for itself, when it has one row, the only result of `producer`. Each
+/// workgroup then repeats that work, which for a normalisation costs less than a launch.
+pub fn can_absorb(fused: &Fused<'_>, producer: &Fused<'_>) -> bool {
+    let product = fused.nodes().iter().find(|node| matches!(node.op, Op::QuantizedContract { .. }));
+    let (Some(product), [row], [rows, length]) = (product, &producer.node.outputs[..], &producer.kernel.space[..])
+    else {
+        return false;
     };
+    let (row, space) = (producer.ty(*row), &fused.kernel.space);
+    streamable(fused, product).is_some()
+        && rows::runs_along(producer)
+        && space[0].is(1)
+        && space[1] == *rows
+        && !rows.less_than(2).is(0)
+        && row.count() == rows * length
+        && length.as_const().is_some_and(|length| row.dtype.bytes(length as u64) <= MOST_STAGED_BYTES as u64)
+        && !fused.reads(&product.inputs[1..], |operand| fused.node.inputs[operand] == producer.node.outputs[0])
+}
+
+pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Generated> {
+    let (space, a) = (extents(fused, node), fused.ty(node.inputs[0]));
+    let streamed =
+        [(2, 1), (MOST_STREAMED_ROWS + 1, 4)].map(|(end, rows)| (space[1].less_than(end), Way::Streamed(rows)));
+    let sizes = streamable(fused, node);
+    let tiles =
+        tiles::choose(fused.target, a.dtype, &space, true).into_iter().map(|(when, tile)| (when, Way::Tiled(tile)));
+    let packing = format!("{}, {bits}, {block}", storage_type(a.dtype));
     let variant = |(condition, way)| match way {
-        Way::Streamed(rows) => stream(fused, node, &packing, rows, condition),
+        Way::Streamed(rows) => stream(fused, node, &packing, sizes.unwrap_or_default(), rows, condition),
         Way::Tiled(tile) => {
+            // A thread's chunks come from one unit and one block.
+            let (count, run) = (i64::from(128 / a.dtype.bits()), i64::from(block.min(128 / bits)));
+            let span =
+                (tile.columns * tile.depth_bytes / 16 / tile.threads()).min(tile.depth_bytes / 16).min(run / count);
+            let fetch_b = |e: &mut Emitter<'_, '_>, _| {
+                weights(e, node, (span * count * i64::from(bits) / 32).max(1));
+                let length = e.index(&a.shape[2]);
+                e.line(format!(
+                    "auto fetch_b = quantized_weights<{packing}, {span}, Index>({length}, words, scale, zero);"
+                ));
+                false
+            };
             tiled(fused, node, tile, condition, Some(include_str!("../kernels/quantized_tiles.hip")), fetch_b)
         }
     };
-    reachable(streamed.into_iter().chain(tiles)).into_iter().map(variant).collect()
+    reachable(streamed.into_iter().filter(|_| sizes.is_some()).chain(tiles)).into_iter().map(variant).collect()
 }
 
 /// Writes the functions that give `count` words of weights, and a block's scale and zero point.
@@ -54,23 +87,60 @@ fn weights(e: &mut Emitter<'_, '_>, node: &Node, count: i64) {
     }
 }
 
-fn stream(fused: &Fused<'_>, node: &Node, packing: &str, rows: i64, condition: Expr) -> Generated {
-    let (space, a) = (&fused.kernel.space, fused.ty(node.inputs[0]));
-    let units = fused.ty(node.inputs[1]).shape[2].div_floor(4);
-    // The largest team that leaves few of its threads idle in its last turn.
-    let busy = |&team: &i64| units.as_const().is_some_and(|units| (units + team - 1) / team * team * 4 <= units * 5);
-    let team = [128, 64, 32, 16, 8].into_iter().find(busy).unwrap_or(4);
+/// The tiles of eight columns that a workgroup takes, and the turns in a slice.
+fn shares(fused: &Fused<'_>, units: i64, columns: i64) -> (i64, i64) {
+    let resident = match fused.target.vendor() {
+        Vendor::Amd => 4,
+        Vendor::Nvidia => 2,
+    };
+    let count = |whole: i64, part: i64| (whole + part - 1) / part;
+    let tiles = count(count(columns, 8), i64::from(fused.target.compute_units()) * resident).max(1);
+    // Shorter slices give every wave some work.
+    let depth = if tiles * count(units, 16) < THREADS / 32 { 2 } else { 4 };
+    (tiles.min(MOST_SLICES / count(units, 4 * depth)), depth)
+}
 
+fn stream(
+    fused: &Fused<'_>,
+    node: &Node,
+    packing: &str,
+    (units, columns): (i64, i64),
+    rows: i64,
+    condition: Expr,
+) -> Generated {
+    let (space, a) = (extents(fused, node), fused.ty(node.inputs[0]));
+    let (ty, width) = (storage_type(a.dtype), i64::from(128 / a.dtype.bits()));
     let mut e = Emitter::new(fused);
-    e.accessor("activations", node.inputs[0], i64::from(128 / a.dtype.bits()));
+    let staged = a.shape[2].div_floor(width).as_const().filter(|chunks| rows == 1 && chunks * 16 <= MOST_STAGED_BYTES);
+    match (fused.absorbed.filter(|_| rows == 1), staged) {
+        (Some(producer), _) => {
+            let call = e.absorb(rows::one_row(producer, THREADS));
+            e.line(format!("auto prepare = [&](Index) LAMBDA {{ {call}; barrier(); }};"));
+            e.accessor("activations", node.inputs[0], width);
+        }
+        (None, Some(chunks)) => {
+            e.accessor("row", node.inputs[0], width);
+            e.line(format!("SHARED Pack<{ty}, {width}> staged[{chunks}];"));
+            e.line(format!(
+                "auto prepare = [&](Index g) LAMBDA {{ stage_row<{chunks}, {THREADS}>(staged, g, row); }};"
+            ));
+            e.line(format!(
+                "auto activations = [&](Index, Index, Index at) LAMBDA {{ return load_pack<{width}>(staged[at].at); }};"
+            ));
+        }
+        (None, None) => {
+            e.line("auto prepare = [&](Index) LAMBDA {};");
+            e.accessor("activations", node.inputs[0], width);
+        }
+    }
     weights(&mut e, node, 4);
-    finisher(&mut e, node, 1);
-    let sizes: Vec<String> = space.iter().chain([&units]).map(|size| e.index(size)).collect();
+    let (ways, (tiles, depth)) = (finisher(&mut e, node, 1), shares(fused, units, columns));
+    let sizes = space.each_ref().map(|size| e.index(size)).join(", ");
     let constant = fused.is_constant(&node.inputs[1..]);
-    let parameters = format!("{packing}, {rows}, {COLUMNS}, {team}, {THREADS}, {constant}, Index");
-    e.line(format!("stream_weights<{parameters}>({}, activations, words, scale, zero, finish);", sizes.join(", ")));
+    let parameters = format!("{packing}, {units}, {rows}, {ways}, {tiles}, {depth}, {THREADS}, {constant}, Index");
+    e.line(format!("stream_weights<{parameters}>({sizes}, prepare, activations, words, scale, zero, finish);"));
 
-    let workgroups = &space[0] * space[1].div_ceil(rows) * space[2].div_ceil(COLUMNS * THREADS / team);
-    let shape = Shape::new(format!("gemv_{}_{rows}", storage_type(a.dtype)), THREADS, workgroups);
+    let workgroups = &space[0] * space[1].div_ceil(rows) * space[2].div_ceil(8 * tiles);
+    let shape = Shape::new(format!("gemv_{ty}_{rows}"), THREADS, workgroups);
     e.finish(Shape { templates: vec![include_str!("../kernels/quantized_rows.hip")], awaits: true, condition, ..shape })
 }

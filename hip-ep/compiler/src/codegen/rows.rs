@@ -3,16 +3,21 @@
 //! A team of threads shares each row. Short rows stay in registers from the first reduction to the last store;
 //! long ones, and those whose length is dynamic, are read again for each reduction.
 
-use hip_ep_ir::{Expr, Op};
+use std::collections::HashSet;
+
+use hip_ep_ir::{Expr, KernelKind, Op, ValueId};
 
 use super::emitter::{Emitter, Local};
 use super::scalar::{apply, compute_type, literal};
 use super::source::{Generated, Shape};
 use super::{Fused, divisible, reachable};
+use crate::analysis::source_coordinates;
 
 /// The most elements of a row that a thread keeps in registers.
 const HELD_ELEMENTS: i64 = 32;
 const HELD_STEPS: i64 = 9;
+/// Up to this many, it also has room for what they are combined with afterwards.
+const PRELOADED_ELEMENTS: i64 = 16;
 
 #[derive(Clone, Copy)]
 struct Plan {
@@ -22,17 +27,20 @@ struct Plan {
     /// The threads that share a row.
     team: i64,
     threads: i64,
+    /// Whether every workgroup takes the first row.
+    repeated: bool,
+}
+
+impl Plan {
+    fn probe(across: bool, width: i64) -> Self {
+        Self { across, width, team: 1, threads: 32, repeated: false }
+    }
 }
 
 pub fn generate(fused: &Fused<'_>) -> Vec<Generated> {
     let (rows, columns) = (&fused.kernel.space[0], &fused.kernel.space[1]);
     let across = runs_across(fused);
-    let fits = |&width: &i64| width <= fused.widest_vector() && divisible(if across { rows } else { columns }, width);
-    let vectorises = |&width: &i64| {
-        let accesses = emit(fused, Plan { across, width, team: 1, threads: 32 }, false).accesses;
-        accesses.iter().filter(|access| access.scattered).count() * 2 <= accesses.len()
-    };
-    let width = [8, 4, 2].into_iter().filter(fits).find(vectorises).unwrap_or(1);
+    let width = width(fused, across);
     let (items, steps) =
         if across { (rows.div_floor(width), columns.clone()) } else { (rows.clone(), columns.div_floor(width)) };
 
@@ -60,15 +68,34 @@ pub fn generate(fused: &Fused<'_>) -> Vec<Generated> {
         same
     });
     let variant = |(condition, team): (Expr, i64)| {
-        let plan = Plan { across, width, team, threads: team.max(if across { 256 } else { 128 }) };
+        let plan = Plan { across, width, team, threads: team.max(if across { 256 } else { 128 }), repeated: false };
         let shape = Shape::new("rows", plan.threads, items.div_ceil(plan.threads / team));
         emit(fused, plan, true).finish(Shape { condition, ..shape })
     };
     teams.into_iter().map(variant).collect()
 }
 
+/// The body with which every workgroup of another kernel computes the first row. The kernel must run along rows.
+pub fn one_row<'k, 'g>(fused: &'k Fused<'g>, threads: i64) -> Emitter<'k, 'g> {
+    emit(fused, Plan { across: false, width: width(fused, false), team: threads, threads, repeated: true }, true)
+}
+
+fn width(fused: &Fused<'_>, across: bool) -> i64 {
+    let fits =
+        |&width: &i64| width <= fused.widest_vector() && divisible(&fused.kernel.space[usize::from(!across)], width);
+    let vectorises = |&width: &i64| {
+        let accesses = emit(fused, Plan::probe(across, width), false).accesses;
+        accesses.iter().filter(|access| access.scattered).count() * 2 <= accesses.len()
+    };
+    [8, 4, 2].into_iter().filter(fits).find(vectorises).unwrap_or(1)
+}
+
+pub fn runs_along(fused: &Fused<'_>) -> bool {
+    fused.kernel.kind == KernelKind::Rows && !runs_across(fused)
+}
+
 fn runs_across(fused: &Fused<'_>) -> bool {
-    let probe = emit(fused, Plan { across: false, width: 1, team: 1, threads: 32 }, false);
+    let probe = emit(fused, Plan::probe(false, 1), false);
     // Its variables are the row, the unused lane, and the column.
     let (row, column) = (Expr::var(0, &2.into()), Expr::var(2, &2.into()));
     let per_element =
@@ -124,27 +151,56 @@ impl Rows {
     }
 }
 
+/// Loads what `value` takes straight from memory, so that the wait for it does not come after the reductions.
+fn preload(e: &mut Emitter<'_, '_>, value: ValueId, at: Vec<Expr>, seen: &mut HashSet<(ValueId, Vec<Expr>)>) {
+    let fused = e.fused;
+    if !seen.insert((value, at.clone())) {
+        return;
+    }
+    let Some(node) = fused.definitions.get(&value) else { return drop(e.value(value, &at)) };
+    if matches!(node.op, Op::Map(_) | Op::Reshape | Op::Transpose(_) | Op::Refine | Op::View(_)) {
+        let at = source_coordinates(&node.op, &at, &fused.ty(value).shape, &fused.ty(node.inputs[0]).shape);
+        node.inputs.iter().for_each(|&input| preload(e, input, at.clone(), seen));
+    }
+}
+
 fn emit<'k, 'g>(fused: &'k Fused<'g>, plan: Plan, may_hold: bool) -> Emitter<'k, 'g> {
-    let Plan { across, width, team, threads } = plan;
+    let Plan { across, width, team, threads, repeated } = plan;
     let (row_width, column_width) = if across { (width, 1) } else { (1, width) };
     let (items, teams) = (fused.kernel.space[0].div_floor(row_width), threads / team);
     // The distance between threads of one team.
     let stride = if across { teams } else { 1 };
 
     let mut e = Emitter::new(fused);
-    let bound = e.index(&items);
-    e.line(format!("const i64 first = (i64)workgroup_id() * {teams};"));
-    e.line(format!("if (first >= {bound}) return;"));
     e.line(format!("const Index member = thread_id() / {stride} % {team};"));
-    e.line(format!("const Index wanted = (Index)first + thread_id() / {} % {teams};", if across { 1 } else { team }));
-    e.line(format!("const bool live = wanted < {bound};"));
-    e.line(format!("const Index item = live ? wanted : {bound} - 1;"));
+    if repeated {
+        e.line("const bool live = true;");
+        e.line("const Index item = 0;");
+    } else {
+        let (bound, own) = (e.index(&items), if across { 1 } else { team });
+        e.line(format!("const i64 first = (i64)workgroup_id() * {teams};"));
+        e.line(format!("if (first >= {bound}) return;"));
+        e.line(format!("const Index wanted = (Index)first + thread_id() / {own} % {teams};"));
+        e.line(format!("const bool live = wanted < {bound};"));
+        e.line(format!("const Index item = live ? wanted : {bound} - 1;"));
+    }
     let (item, lane) = (e.variable("item", items), e.lanes(width));
     let row = if across { item * width + &lane } else { item };
     let mut rows = Rows { plan, lane, length: fused.kernel.space[1].div_floor(column_width), held: None };
     let most_steps = if across { HELD_STEPS } else { (HELD_ELEMENTS / width).min(HELD_STEPS) };
     if let Some(length) = rows.length.as_const().filter(|&length| may_hold && length <= most_steps * team) {
         rows.hold(&mut e, length);
+    }
+
+    let varies_along_row = |&result: &usize| fused.kernel.stores[result].home.iter().any(|expr| expr.uses_var(1));
+    let (per_element, per_row): (Vec<usize>, Vec<usize>) = (0..fused.node.outputs.len()).partition(varies_along_row);
+    let few = rows.held.as_deref().filter(|steps| team > 1 && steps.len() as i64 * width <= PRELOADED_ELEMENTS);
+    for (step, &result) in
+        few.into_iter().flatten().flat_map(|step| per_element.iter().map(move |result| (step, result)))
+    {
+        let at = [row.clone(), step.column.clone()];
+        let home = fused.kernel.stores[result].home.iter().map(|expr| expr.at(&at)).collect();
+        preload(&mut e, fused.node.regions[0].results[result], home, &mut HashSet::new());
     }
 
     for node in fused.nodes() {
@@ -169,8 +225,6 @@ fn emit<'k, 'g>(fused: &'k Fused<'g>, plan: Plan, may_hold: bool) -> Emitter<'k,
         e.bound.insert(node.outputs[0], total);
     }
 
-    let varies_along_row = |&result: &usize| fused.kernel.stores[result].home.iter().any(|expr| expr.uses_var(1));
-    let (per_element, per_row): (Vec<usize>, Vec<usize>) = (0..fused.node.outputs.len()).partition(varies_along_row);
     e.store(per_row, &[row.clone(), 0.into()], Some("live && member == 0"));
     if !per_element.is_empty() {
         rows.sweep(&mut e, |e, step| {

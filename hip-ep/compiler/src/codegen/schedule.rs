@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use hip_ep_ir::{Block, Data, Expr, Graph, Kernel, Node, Op, ValueId};
 use hip_ep_program::{Allocation, Buffer, Constant, Launch, Port, Program, Segment, Step, Target, Variant};
 
-use super::Fused;
 use super::source::{Generated, LARGEST_SHORT_INDEX};
+use super::{Fused, quantized};
 use crate::Error;
 use crate::analysis::is_static;
 
@@ -73,15 +73,20 @@ struct Scheduler<'g> {
 
 /// The steps of one block while they are gathered.
 #[derive(Default)]
-struct Steps {
+struct Steps<'g> {
     done: Vec<Step>,
     /// The launches since the host last had to step in.
     segment: Segment,
+    /// The node behind the last of those launches.
+    latest: Option<&'g Node>,
+    /// How many nodes use each value.
+    users: HashMap<ValueId, usize>,
     short_indices: HashSet<Expr>,
 }
 
-impl Steps {
+impl Steps<'_> {
     fn flush(&mut self) {
+        self.latest = None;
         let segment = std::mem::take(&mut self.segment);
         if !segment.launches.is_empty() || !segment.allocations.is_empty() {
             self.done.push(Step::Run(segment));
@@ -89,9 +94,9 @@ impl Steps {
     }
 }
 
-impl Scheduler<'_> {
+impl<'g> Scheduler<'g> {
     /// The steps that run a block and leave its results in the held slots `destinations`.
-    fn block(&mut self, block: &Block, destinations: &[usize]) -> Result<Vec<Step>, Error> {
+    fn block(&mut self, block: &'g Block, destinations: &[usize]) -> Result<Vec<Step>, Error> {
         // Stretches of kernels, and the nodes between them, are numbered; a value's last use is such a number.
         let mut stretch = 0;
         let number = |node: &Node| {
@@ -105,6 +110,7 @@ impl Scheduler<'_> {
         let last_use: HashMap<ValueId, usize> = uses.chain(block.results.iter().map(|&v| (v, usize::MAX))).collect();
 
         let mut steps = Steps::default();
+        block.nodes.iter().flat_map(Node::uses).for_each(|value| *steps.users.entry(value).or_default() += 1);
         let mut held: Vec<(usize, usize)> = Vec::new();
         for (node, &stretch) in block.nodes.iter().zip(&stretches) {
             let last_use = |value: ValueId| last_use.get(&value).copied().unwrap_or(stretch);
@@ -157,7 +163,7 @@ impl Scheduler<'_> {
         self.program.constants.push(Constant { name, ty, data });
     }
 
-    fn control(&mut self, node: &Node, steps: &mut Vec<Step>) -> Result<(), Error> {
+    fn control(&mut self, node: &'g Node, steps: &mut Vec<Step>) -> Result<(), Error> {
         let slots: Vec<usize> = node.outputs.iter().map(|&value| self.hold(value)).collect();
         match &node.op {
             Op::Read(symbols) => {
@@ -190,9 +196,9 @@ impl Scheduler<'_> {
 
     fn kernel(
         &mut self,
-        node: &Node,
-        kernel: &Kernel,
-        steps: &mut Steps,
+        node: &'g Node,
+        kernel: &'g Kernel,
+        steps: &mut Steps<'g>,
         outlives: impl Fn(ValueId) -> bool,
     ) -> Result<(), Error> {
         let at_load = node.inputs.iter().all(|input| matches!(self.buffers[input], Buffer::Constant(_)))
@@ -213,9 +219,28 @@ impl Scheduler<'_> {
             }
         }
 
-        let buffers = node.inputs.iter().chain(&node.outputs).map(|value| self.buffers[value]).collect();
         let target = self.program.target.clone();
-        let fused = Fused::new(self.graph, &target, node, kernel, buffers);
+        let prepare = |node: &'g Node, kernel: &'g Kernel| {
+            let buffers = node.inputs.iter().chain(&node.outputs).map(|value| self.buffers[value]).collect();
+            Fused::new(self.graph, &target, node, kernel, buffers)
+        };
+        let feeds_only_this = |producer: &&Node| {
+            let result = producer.outputs[0];
+            node.inputs.contains(&result)
+                && steps.users[&result] == 1
+                && matches!(self.buffers[&result], Buffer::Temporary(_))
+        };
+        let producer = steps.latest.filter(feeds_only_this).and_then(|producer| match &producer.op {
+            Op::Kernel(kernel) => Some(prepare(producer, kernel)),
+            _ => None,
+        });
+        let mut fused = prepare(node, kernel);
+        fused.absorbed = producer.as_ref().filter(|producer| quantized::can_absorb(&fused, producer));
+        if let Some((producer, launch)) = fused.absorbed.zip(steps.segment.launches.last_mut()) {
+            let needed = producer.kernel.space[0].at_least(2);
+            launch.variants.iter_mut().for_each(|variant| variant.workgroups = &variant.workgroups * &needed);
+        }
+        steps.latest = if at_load { steps.latest } else { Some(node) };
         for stage in fused.generate()? {
             let variants = stage.variants.into_iter().map(|generated| self.variant(generated, steps)).collect();
             let (flops, bytes) = match stage.unless_same {
@@ -232,7 +257,7 @@ impl Scheduler<'_> {
         Ok(())
     }
 
-    fn variant(&mut self, generated: Generated, steps: &mut Steps) -> Variant {
+    fn variant(&mut self, generated: Generated, steps: &mut Steps<'_>) -> Variant {
         for size in generated.short_indices.into_iter().filter(|size| steps.short_indices.insert(size.clone())) {
             let message = "a tensor with dynamic dimensions reaches {} elements, past the limit of 2^31".to_owned();
             steps.done.push(Step::Check {

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use hip_ep_ir::Expr;
+use hip_ep_ir::{Expr, ValueId};
 use hip_ep_program::{Argument, KernelSource};
 
 use super::emitter::Emitter;
@@ -49,43 +49,95 @@ pub struct Generated {
     pub short_indices: Vec<Expr>,
 }
 
-impl Emitter<'_, '_> {
-    pub fn finish(self, shape: Shape) -> Generated {
+/// What a body needs around it.
+#[derive(Default)]
+struct Signature {
+    /// The type and the name of each.
+    parameters: Vec<(String, String)>,
+    arguments: Vec<Argument>,
+    /// The body's first lines.
+    head: String,
+    short_indices: Vec<Expr>,
+}
+
+impl Signature {
+    fn add(&mut self, ty: impl Into<String>, name: impl Into<String>, argument: Argument) {
+        self.parameters.push((ty.into(), name.into()));
+        self.arguments.push(argument);
+    }
+
+    fn parameter_list(&self) -> String {
+        self.parameters.iter().map(|(ty, name)| format!("\n    {ty} {name}")).collect::<Vec<_>>().join(",")
+    }
+}
+
+impl<'k, 'g> Emitter<'k, 'g> {
+    /// Has the operand that is the only result of `callee` lie in shared memory, where `callee` writes one row of
+    /// it. Returns the call.
+    pub fn absorb(&mut self, callee: Emitter<'k, 'g>) -> String {
+        let (fused, row) = (callee.fused, callee.fused.node.outputs[0]);
+        let (ty, length) = (storage_type(fused.ty(row).dtype), fused.kernel.space[1].eval(&[]));
+        self.line(format!("SHARED __attribute__((aligned(16))) {ty} own_row[{length}];"));
+        for operand in (0..self.fused.node.inputs.len()).filter(|&operand| self.fused.node.inputs[operand] == row) {
+            self.line(format!("const {ty}* const in{operand} = own_row;"));
+        }
+        let names = callee.signature(Some(row)).parameters.into_iter().map(|(_, name)| format!(", first_{name}"));
+        self.callee = Some(Box::new(callee));
+        format!("first(own_row{})", names.collect::<String>())
+    }
+
+    /// The buffer of the value `shared` is left out.
+    fn signature(&self, shared: Option<ValueId>) -> Signature {
         let fused = self.fused;
-        let mut extents = self.magnitudes;
+        let mut extents = self.magnitudes.clone();
         extents.extend(fused.buffer_types().map(|ty| ty.count()).chain(fused.kernel.space.iter().cloned()));
         let long = extents.iter().any(|extent| extent.range().0 > LARGEST_SHORT_INDEX.into());
         extents.retain(|extent| !long && extent.range().1 > LARGEST_SHORT_INDEX.into());
 
-        let (mut parameters, mut arguments) = (Vec::new(), Vec::new());
-        let mut head = format!("  using Index = {};\n", if long { "i64" } else { "i32" });
-        for (position, (&buffer, ty)) in fused.buffers.iter().zip(fused.buffer_types()).enumerate() {
+        let head = format!("  using Index = {};\n", if long { "i64" } else { "i32" });
+        let mut s = Signature { head, short_indices: extents.into_iter().collect(), ..Signature::default() };
+        let values = fused.node.inputs.iter().chain(&fused.node.outputs).zip(&fused.buffers).enumerate();
+        for (position, (&value, &buffer)) in values.filter(|(_, (value, _))| Some(**value) != shared) {
+            let ty = storage_type(fused.ty(value).dtype);
             let (name, ty) = match position.checked_sub(fused.node.inputs.len()) {
-                None => (format!("in{position}"), format!("const {}", storage_type(ty.dtype))),
-                Some(result) => (format!("out{result}"), storage_type(ty.dtype).to_owned()),
+                None => (format!("in{position}"), format!("const {ty}")),
+                Some(result) => (format!("out{result}"), ty.to_owned()),
             };
-            arguments.push(Argument::Buffer(buffer));
             if buffer.is_indirect() {
-                parameters.push(format!("const u64* __restrict__ {name}_address"));
-                _ = writeln!(head, "  {ty}* const {name} = global_pointer<{ty}>(*{name}_address);");
+                s.add("const u64* __restrict__", format!("{name}_address"), Argument::Buffer(buffer));
+                _ = writeln!(s.head, "  {ty}* const {name} = global_pointer<{ty}>(*{name}_address);");
             } else {
-                parameters.push(format!("{ty}* UNALIASED {name}"));
+                s.add(format!("{ty}* UNALIASED"), name, Argument::Buffer(buffer));
             }
         }
         if !self.sizes.is_empty() {
-            (0..self.sizes.len()).for_each(|size| _ = writeln!(head, "  const Index s{size} = (Index)sizes[{size}];"));
-            parameters.push("const i64* __restrict__ sizes".to_owned());
-            arguments.push(Argument::Sizes(self.sizes));
+            (0..self.sizes.len())
+                .for_each(|size| _ = writeln!(s.head, "  const Index s{size} = (Index)sizes[{size}];"));
+            s.add("const i64* __restrict__", "sizes", Argument::Sizes(self.sizes.clone()));
         }
         if self.faults {
-            parameters.push("u32* fault".to_owned());
-            arguments.push(Argument::Fault);
+            s.add("u32*", "fault", Argument::Fault);
+        }
+        s
+    }
+
+    pub fn finish(self, shape: Shape) -> Generated {
+        let shared = self.callee.as_ref().map(|callee| callee.fused.node.outputs[0]);
+        let (mut own, mut function) = (self.signature(shared), String::new());
+        if let Some((callee, row)) = self.callee.as_ref().zip(shared) {
+            let (inner, ty) = (callee.signature(shared), storage_type(callee.fused.ty(row).dtype));
+            let (comma, list) = (if inner.parameters.is_empty() { "" } else { "," }, inner.parameter_list());
+            function = format!("\nDEVICE void first({ty}* out0{comma}{list}) {{\n{}{}}}\n", inner.head, callee.text);
+            for ((ty, name), argument) in inner.parameters.into_iter().zip(inner.arguments) {
+                own.add(ty, format!("first_{name}"), argument);
+            }
+            own.short_indices.extend(inner.short_indices);
         }
 
-        head += if shape.awaits { "" } else { "  await_predecessor();\n  admit_successor();\n" };
-        let rest = format!("(\n    {}) {{\n{head}{}}}\n", parameters.join(",\n    "), self.text);
-        let name = format!("{}_{:012x}", shape.stem, fingerprint(&rest) >> 16);
-        let source = format!("{}\nKERNEL({}) {name}{rest}", shape.templates.concat(), shape.threads);
+        own.head += if shape.awaits { "" } else { "  await_predecessor();\n  admit_successor();\n" };
+        let rest = format!("({}) {{\n{}{}}}\n", own.parameter_list(), own.head, self.text);
+        let name = format!("{}_{:012x}", shape.stem, fingerprint(&[&function[..], &rest].concat()) >> 16);
+        let source = format!("{}{function}\nKERNEL({}) {name}{rest}", shape.templates.concat(), shape.threads);
         Generated {
             source: KernelSource {
                 name,
@@ -93,10 +145,10 @@ impl Emitter<'_, '_> {
                 threads: shape.threads as u32,
                 shared_bytes: shape.shared_bytes as u32,
             },
-            arguments,
+            arguments: own.arguments,
             workgroups: shape.workgroups,
             condition: shape.condition,
-            short_indices: extents.into_iter().collect(),
+            short_indices: own.short_indices,
         }
     }
 }

@@ -69,8 +69,9 @@ impl Tile {
 }
 
 /// The tiles to compile for a result of shape `[g, m, n]`, each with the condition under which it is the choice:
-/// the largest that is mostly filled and gives every part of the chip more than one workgroup.
-pub fn choose(target: &Target, dtype: DType, shape: &[Expr]) -> Vec<(Expr, Tile)> {
+/// the largest that is mostly filled and gives every part of the chip more than one workgroup. Each tile
+/// expands `quantized` weights anew, so there it is enough to keep most parts busy.
+pub fn choose(target: &Target, dtype: DType, shape: &[Expr], quantized: bool) -> Vec<(Expr, Tile)> {
     let table = match target.vendor() {
         _ if dtype.bits() == 64 => &REGISTERS[1..],
         _ if !dtype.is_half() => REGISTERS,
@@ -79,7 +80,7 @@ pub fn choose(target: &Target, dtype: DType, shape: &[Expr]) -> Vec<(Expr, Tile)
         Vendor::Nvidia => NVIDIA_MATRIX,
     };
     let fixed = shape.iter().all(|size| size.as_const().is_some());
-    let enough = i64::from(target.compute_units()) * 7 / 5;
+    let enough = i64::from(target.compute_units()) * if quantized { 15 } else { 28 } / 20;
     reachable(table.iter().filter(|tile| fixed || tile.general).map(|&tile| {
         let filled = shape[1].at_least(tile.rows / 2 + 1).and(shape[2].at_least(tile.columns / 2 + 1));
         (filled.and(tile.count(shape).at_least(enough)), tile)

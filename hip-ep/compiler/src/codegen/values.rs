@@ -195,6 +195,15 @@ impl Emitter<'_, '_> {
                 |(axis, size): (usize, &Expr)| e.variable(format!("i{axis}"), size.div_floor(unit(axis)));
             let mut at: Vec<Expr> = ty.shape.iter().enumerate().map(&mut coordinate).collect();
             at[ty.rank() - 1] = &at[ty.rank() - 1] * width + e.lanes(width);
+            // A conversion to the computing type and back would make the thread wait for the load.
+            if let Some(Location { operand, address, present }) = e.locate(value, &at)
+                && let Some(start) = if width == 1 { Some(address) } else { e.vector_start(&address, ty.dtype) }
+                && present.is(1)
+                && ty.dtype.is_half()
+            {
+                let offset = e.index(&start);
+                return e.line(format!("return load_pack<{width}>(in{operand} + as_unsigned((Index)({offset})));"));
+            }
             let local = e.value(value, &at);
             let pack = e.pack(ty.dtype, &local);
             e.line(format!("return {pack};"));

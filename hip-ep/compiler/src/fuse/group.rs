@@ -52,7 +52,8 @@ impl Fuser<'_> {
         for &output in &node.outputs {
             let home = Expr::coordinates(&self.graph.tensor(output).shape);
             self.admit(group, output, Place { home, layout: self.row_major(output) });
-            if output != value || matches!(node.op, Op::Scatter { .. } | Op::Sort { .. }) {
+            if (output != value && !node.op.is_contraction()) || matches!(node.op, Op::Scatter { .. } | Op::Sort { .. })
+            {
                 self.groups[group].sealed.push(output);
             }
         }

@@ -23,6 +23,7 @@ DEVICE bf16 to_bf16(float value) {
 }
 
 DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 wave_id() { return __builtin_amdgcn_readfirstlane(thread_id() / 32); }
 DEVICE u32 workgroup_id() { return __builtin_amdgcn_workgroup_id_x(); }
 
 DEVICE void barrier() {
@@ -54,6 +55,12 @@ template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) {
 }
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+
+// One instruction, which the compiler splits when both its operands are literals.
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 set) {
+  if (set != 0) asm("" : "+s"(mask));
+  return word & mask | set;
+}
 
 // Two halves in a word.
 typedef VECTOR(f16, 2) HalfPair;

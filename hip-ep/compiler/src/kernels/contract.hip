@@ -96,6 +96,7 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
 
   // Weights do not depend on the kernel before, so their first tiles need not wait for it.
   if (!B_CONSTANT) await_predecessor();
+  b.prime();
   LANES(STAGES - 1) if (l < steps) {
     b.start(shared + l * STAGE_BYTES + A_BYTES, l);
     if (STAGES > 2) b.finish(shared + l * STAGE_BYTES + A_BYTES);
@@ -117,10 +118,10 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
     barrier();
     engine.begin(current, current + A_BYTES);
     const bool more = step + STAGES - 1 < steps;
-    if (more) a.start(vacant, step + STAGES - 1), b.start(vacant + A_BYTES, step + STAGES - 1);
+    if (more) b.start(vacant + A_BYTES, step + STAGES - 1), a.start(vacant, step + STAGES - 1);
     close_copies();
     engine.step(current, current + A_BYTES);
-    if (more) a.finish(vacant), b.finish(vacant + A_BYTES);
+    if (more) b.finish(vacant + A_BYTES), a.finish(vacant);
   };
   if constexpr (STAGES == 2 && Engine::BY_PAIRS) {
     // With the stage a constant, addresses in shared memory take no arithmetic.

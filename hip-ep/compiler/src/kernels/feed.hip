@@ -12,7 +12,8 @@ template <typename I, typename T> DEVICE StoredChunk chunk_at(const T* base, I c
 template <typename T, int N> DEVICE void start_copy(const Pack<T, N>& source, HeldChunk& held, char*) { held = {bits_as<Chunk>(source), true}; }
 template <typename T, int N> DEVICE void finish_copy(Pack<T, N>*, const HeldChunk& held, char* destination) { *(Chunk*)destination = held.bits; }
 
-// Brings one operand's tiles to shared memory. With ACROSS, neighbouring threads take neighbouring rows.
+// Brings one operand's tiles to shared memory. With ACROSS, neighbouring threads take neighbouring rows. A feed
+// is primed once, and then starts and finishes each step in order.
 template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typename Fetch> struct Feed {
   static constexpr int CHUNKS = ROW_BYTES / 16, EACH = ROWS * CHUNKS / THREADS;
   static_assert(EACH * THREADS == ROWS * CHUNKS, "threads must share a tile's chunks equally");
@@ -24,6 +25,8 @@ template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typ
   DEVICE static u32 row(int turn) { return ACROSS ? thread_id() % ROWS : thread_id() / CHUNKS + turn * (THREADS / CHUNKS); }
   DEVICE static u32 chunk(int turn) { return ACROSS ? thread_id() / ROWS + turn * (THREADS / ROWS) : thread_id() % CHUNKS; }
   DEVICE static char* place(char* tile, int turn) { return tile + chunk_offset<ROW_BYTES>(row(turn), chunk(turn)); }
+
+  DEVICE void prime() {}
 
   // Rows past the operand's end repeat its last; their sums are never stored.
   DEVICE void start(char* tile, Index step) {

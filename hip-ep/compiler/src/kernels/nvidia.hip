@@ -36,6 +36,7 @@ DEVICE bf16 to_bf16(float value) {
 }
 
 DEVICE u32 thread_id() { return threadIdx.x; }
+DEVICE u32 wave_id() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 DEVICE u32 workgroup_id() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
 
@@ -60,6 +61,12 @@ template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) { 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// One instruction, which the compiler splits when both its operands are literals.
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
+  return word;
 }
 
 // Two halves in a word.

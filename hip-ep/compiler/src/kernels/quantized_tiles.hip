@@ -1,42 +1,81 @@
 
-// A chunk of a tile while it is still quantised. It waits in registers as it is, and is expanded after the step
-// that hides its load.
-template <typename T, int BITS> struct QuantizedChunk { u32 words[2], scale, zero; };
+// Quantised weights on their way into the tiles of a contraction.
+//
+// A thread takes SPAN neighbouring chunks of a row, which have one scale, in one load. They wait in registers as
+// they are for a step, and are expanded while the next step's are requested.
 
-template <typename T, int BITS, int BLOCK, typename Index, typename Words, typename Scale, typename Zero>
-DEVICE QuantizedChunk<T, BITS> quantized_chunk(Index g, Index row, Index step_start, Index chunk, Index length, Words words, Scale scale, Zero zero) {
-  constexpr int COUNT = 16 / sizeof(T), PER_WORD = 32 / BITS, WORDS = COUNT > PER_WORD ? COUNT / PER_WORD : 1;
-  typedef typename Word<sizeof(T)>::Type Bits;
-  // Past the end the other operand is zero, so any weight serves.
-  const Index k = least<Index>(step_start + chunk * COUNT, length - COUNT), block = quotient<Index>(k, BLOCK);
-  const Pack<u32, WORDS> packed = words(g, row, quotient<Index>(k, WORDS * PER_WORD));
-  const u32 skipped = COUNT < PER_WORD ? residue<Index>(k, PER_WORD) / 2 * BITS : 0;
-  return {{packed.at[0] >> skipped, packed.at[WORDS - 1]}, bits_as<Bits>(scale(g, row, block)), bits_as<Bits>(zero(g, row, block))};
+template <typename T, int BITS, int BLOCK, int SPAN, typename Index, typename Words, typename Scale, typename Zero> struct QuantizedWeights {
+  Index length;
+  Words words;
+  Scale scale;
+  Zero zero;
+};
+
+template <typename T, int BITS, int BLOCK, int SPAN, typename Index, typename Words, typename Scale, typename Zero>
+DEVICE QuantizedWeights<T, BITS, BLOCK, SPAN, Index, Words, Scale, Zero> quantized_weights(Index length, Words words, Scale scale, Zero zero) {
+  return {length, words, scale, zero};
 }
 
-template <typename T, int BITS> DEVICE void start_copy(const QuantizedChunk<T, BITS>& source, HeldChunk& held, char*) {
-  held = {bits_as<Chunk>(source), true};
-}
-
-// Pair `pair` of a chunk's weights, one in each half of the word.
-template <typename T, int BITS> DEVICE u32 weight_pair(const QuantizedChunk<T, BITS>& chunk, int pair) {
-  return chunk.words[pair * BITS / 16] >> pair * BITS % 16 & ((1 << BITS) - 1) * 0x10001;
-}
-
-template <typename T, int BITS> DEVICE void finish_copy(QuantizedChunk<T, BITS>*, const HeldChunk& held, char* destination) {
-  typedef typename Word<sizeof(T)>::Type Bits;
-  const auto chunk = bits_as<QuantizedChunk<T, BITS>>(held.bits);
-  const float scale = widen(bits_as<T>((Bits)chunk.scale)), zero = widen(bits_as<T>((Bits)chunk.zero));
+// A chunk of weights. `pair` gives two of them, one in each half of a word, with the bits of its second argument set.
+template <typename T, typename Z, typename Pair> DEVICE Chunk expand(T scale, Z zero, Pair pair) {
   Pack<T, 16 / sizeof(T)> weights;
-  LANES(16 / sizeof(T)) weights.at[l] = narrow<T>(((weight_pair(chunk, l / 2) >> l % 2 * 16 & 0xffff) - zero) * scale);
-  *(Chunk*)destination = bits_as<Chunk>(weights);
+  LANES(16 / sizeof(T)) weights.at[l] = narrow<T>(((float)(pair(l / 2, 0) >> l % 2 * 16 & 0xffff) - widen(zero)) * widen(scale));
+  return bits_as<Chunk>(weights);
 }
 
 // An integer in the low bits of the half 1024 is 1024 more than itself, which converts two at a time.
-template <int BITS> DEVICE void finish_copy(QuantizedChunk<f16, BITS>*, const HeldChunk& held, char* destination) {
-  const auto chunk = bits_as<QuantizedChunk<f16, BITS>>(held.bits);
-  const u32 scale = chunk.scale | chunk.scale << 16, zero = chunk.zero | chunk.zero << 16;
+template <typename Z, typename Pair> DEVICE Chunk expand(f16 scale, Z zero, Pair pair) {
+  const u32 zeros = bits_as<typename Word<sizeof(Z)>::Type>(zero) * 0x10001u, scales = bits_as<u16>(scale) * 0x10001u;
   Pack<u32, 4> weights;
-  LANES(4) weights.at[l] = pair_mul(pair_sub(pair_sub(weight_pair(chunk, l) | 0x64006400, 0x64006400), zero), scale);
-  *(Chunk*)destination = bits_as<Chunk>(weights);
+  LANES(4) {
+    const u32 raised = pair(l, 0x64006400);
+    weights.at[l] = pair_mul(sizeof(Z) == 1 ? pair_sub(raised, zeros | 0x64006400) : pair_sub(pair_sub(raised, 0x64006400), zeros), scales);
+  }
+  return bits_as<Chunk>(weights);
 }
+
+template <int ROWS, int ROW_BYTES, int THREADS, typename Index, typename T, int BITS, int BLOCK, int SPAN, typename Words, typename Scale, typename Zero>
+struct Feed<ROWS, ROW_BYTES, THREADS, false, Index, QuantizedWeights<T, BITS, BLOCK, SPAN, Index, Words, Scale, Zero>> {
+  static constexpr int COUNT = 16 / sizeof(T), PER_WORD = 32 / BITS, PARTS = ROW_BYTES / 16 / SPAN, EACH = ROWS * PARTS / THREADS;
+  static constexpr int WORDS = SPAN * COUNT > PER_WORD ? SPAN * COUNT / PER_WORD : 1;
+  static_assert(EACH * THREADS == ROWS * PARTS, "threads must share a tile's chunks equally");
+
+  QuantizedWeights<T, BITS, BLOCK, SPAN, Index, Words, Scale, Zero> source;
+  Index g, first_row, last_row;
+  struct {
+    Pack<u32, WORDS> packed;
+    decltype(source.scale(0, 0, 0)) scale;
+    decltype(source.zero(0, 0, 0)) zero;
+  } held[EACH];
+
+  DEVICE static u32 row(int turn) { return thread_id() / PARTS + turn * (THREADS / PARTS); }
+  DEVICE static u32 part() { return thread_id() % PARTS; }
+
+  DEVICE void request(Index step) {
+    // Past the end the other operand is zero, so any weight serves.
+    constexpr int DEPTH = PARTS * SPAN * COUNT;
+    const Index wanted = as_unsigned(step) * DEPTH + part() * (SPAN * COUNT);
+    const Index k = residue<Index>(source.length, DEPTH) == 0 ? wanted : least<Index>(wanted, source.length - SPAN * COUNT);
+    LANES(EACH) {
+      const Index column = least<Index>(first_row + row(l), last_row), block = quotient<Index>(k, BLOCK);
+      held[l] = {source.words(g, column, quotient<Index>(k, WORDS * PER_WORD)), source.scale(g, column, block), source.zero(g, column, block)};
+    }
+  }
+
+  DEVICE void prime() { if (source.length > 0) request(0); }
+
+  DEVICE void start(char* tile, Index step) {
+    const u32 skipped = part() * (SPAN * COUNT) % PER_WORD / 2 * BITS;
+    UNROLL for (int turn = 0; turn < EACH; ++turn) LANES(SPAN) {
+      auto pair = [&](int at, u32 set) LAMBDA {
+        const int bit = (l * COUNT / 2 + at) * BITS;
+        return mask_and_set(held[turn].packed.at[bit / 16] >> (skipped + bit % 16), ((1 << BITS) - 1) * 0x10001, set);
+      };
+      *(Chunk*)(tile + chunk_offset<ROW_BYTES>(row(turn), part() * SPAN + l)) = expand(held[turn].scale.at[0], held[turn].zero.at[0], pair);
+    }
+    const Index next = uniform(step + 1);
+    if (next * (PARTS * SPAN * COUNT) < source.length) request(next);
+  }
+
+  DEVICE void finish(char*) {}
+};

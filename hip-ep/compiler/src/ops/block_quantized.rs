@@ -85,15 +85,17 @@ impl<'b> Weights<'b> {
         let rows = |length: i64| [g.into(), n.into(), length.into()];
         let row_bytes = depth * bits / 8;
         let padded_bytes = (row_bytes + 15) / 16 * 16;
+        let padded_blocks = (padded_bytes * 8 / bits + block - 1) / block;
         let zeros = match zeros {
-            None => scales.like(1 << (bits - 1)).broadcast_to(&rows(blocks)),
+            None => bytes.like(1 << (bits - 1)).broadcast_to(&rows(padded_blocks)),
             Some(packed) if packed.dtype() == DType::U8 => {
-                unpack(arranged(packed, &rows((blocks * bits + 7) / 8), "zero points"), bits, &blocks.into())
+                let packed = arranged(packed, &rows((blocks * bits + 7) / 8), "zero points");
+                unpack(packed, bits, &blocks.into()).cast(DType::U8)
             }
-            Some(plain) => arranged(plain, &rows(blocks), "zero points"),
+            Some(plain) => arranged(plain, &rows(blocks), "zero points").cast(scales.dtype()),
         };
-        let [scales, zeros] = [arranged(scales, &rows(blocks), "scales"), zeros.cast(scales.dtype())]
-            .map(|per_block| per_block.zero_extended(2, (padded_bytes * 8 / bits + block - 1) / block));
+        let [scales, zeros] = [arranged(scales, &rows(blocks), "scales"), zeros]
+            .map(|per_block| per_block.zero_extended(2, padded_blocks));
 
         // Swapping the middle quarters of ever larger groups of bits sends even weights low and odd ones high.
         let mut words = bytes.words(&rows(row_bytes))?.zero_extended(2, padded_bytes / 4);
@@ -104,7 +106,7 @@ impl<'b> Weights<'b> {
             let difference = xor(words, words.binary(ScalarOp::ShiftRight, shift)).binary(ScalarOp::And, mask);
             words = xor(xor(words, difference), difference.binary(ScalarOp::ShiftLeft, shift));
         }
-        Ok(Self { words: words.materialize(), scales, zeros, bits, block })
+        Ok(Self { words, scales, zeros, bits, block })
     }
 
     /// `a[g, m, k]` times the transposed matrices, which may be padded beyond `k`.

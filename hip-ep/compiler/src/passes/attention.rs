@@ -19,7 +19,9 @@ struct Logits {
 }
 
 pub fn run(graph: &mut Graph) {
-    rewrite(graph, |rewriter, node| (node.op == Op::Contract).then(|| replace(rewriter, node))?);
+    rewrite(graph, |rewriter, node| {
+        (node.op == Op::Contract && node.outputs.len() == 1).then(|| replace(rewriter, node))?
+    });
 }
 
 fn replace(r: &mut Rewriter<'_>, node: &Node) -> Option<ValueId> {
@@ -136,7 +138,9 @@ fn logits(r: &Rewriter<'_>, element: &Element, steps: u32) -> Option<Logits> {
     let (value, at) = origin(r, element);
     let node = r.definition(value)?;
     let (op, [left, right]) = match (&node.op, &node.inputs[..]) {
-        (Op::Contract, _) => return Some(Logits { product: (value, at), scale: 1.0, biases: Vec::new() }),
+        (Op::Contract, _) if node.outputs.len() == 1 => {
+            return Some(Logits { product: (value, at), scale: 1.0, biases: Vec::new() });
+        }
         (Op::Map(op), &[left, right]) if steps > 0 => (*op, [left, right]),
         _ => return None,
     };

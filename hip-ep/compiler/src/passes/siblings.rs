@@ -1,7 +1,8 @@
-//! Merges products of one matrix with three or more weights, such as the query, key and value projections, into
-//! one wider product whose parts are views. Biases merge with them.
+//! Merges products of one matrix with several weights into one wider product.
 //!
-//! Pairs are left alone: they are usually the two sides of a gate, where one's epilogue consumes the other.
+//! Three or more, such as the query, key and value projections, stand side by side and become views of it; biases
+//! merge with them. Two of one width are usually the sides of a gate, so their columns alternate, and one epilogue
+//! has both.
 
 use std::collections::HashMap;
 
@@ -14,7 +15,8 @@ const FAMILY: std::ops::RangeInclusive<usize> = 3..=8;
 
 struct Sibling {
     product: ValueId,
-    weights: ValueId,
+    /// The operands after the matrix, each with a row for every column of the product.
+    weights: Vec<ValueId>,
     columns: i64,
     bias: Option<Bias>,
 }
@@ -39,10 +41,14 @@ pub fn run(graph: &mut Graph) {
 
     let mut parts = HashMap::new();
     rewrite(graph, |r, node| {
-        if let Some(family) = families.remove(&node.outputs[0]) {
-            let biases: Option<Vec<Bias>> = family.iter().map(|sibling| sibling.bias).collect();
-            parts.extend(biases.iter().flatten().map(|bias| (bias.after, bias.before)));
-            parts.extend(merge(r, node, &family, biases.map(|all| all.iter().map(|bias| bias.vector).collect())));
+        match families.remove(&node.outputs[0]).as_deref() {
+            Some(pair @ [_, _]) => parts.extend(interleave(r, node, pair)),
+            Some(family) => {
+                let biases: Option<Vec<Bias>> = family.iter().map(|sibling| sibling.bias).collect();
+                parts.extend(biases.iter().flatten().map(|bias| (bias.after, bias.before)));
+                parts.extend(merge(r, node, family, biases.map(|all| all.iter().map(|bias| bias.vector).collect())));
+            }
+            None => {}
         }
         let part = parts.get(&node.outputs[0])?;
         Some(*parts.get(part).unwrap_or(part))
@@ -68,19 +74,54 @@ fn families(graph: &Graph, constants: &Constants) -> HashMap<ValueId, Vec<Siblin
         (graph.tensor(vector).shape == columns).then_some(Bias { vector, before: reshaped, after: sum.outputs[0] })
     };
 
-    let mut by_matrix: HashMap<ValueId, Vec<Sibling>> = HashMap::new();
-    for node in graph.body.nodes.iter().filter(|node| node.op == Op::Contract) {
-        let (matrix, weights, product) = (node.inputs[0], node.inputs[1], node.outputs[0]);
-        if !constants.contains(matrix) && constants.is_worth_storing(graph, weights) {
-            let columns = graph.tensor(weights).shape[1].eval(&[]);
-            by_matrix.entry(matrix).or_default().push(Sibling { product, weights, columns, bias: bias(product) });
+    let mut alike: HashMap<_, Vec<Sibling>> = HashMap::new();
+    for node in graph.body.nodes.iter().filter(|node| node.op.is_contraction() && node.outputs.len() == 1) {
+        let (matrix, weights, product) = (node.inputs[0], node.inputs[1..].to_vec(), node.outputs[0]);
+        let fixed = weights.iter().all(|&part| constants.contains(part));
+        if fixed && !constants.contains(matrix) && constants.is_worth_storing(graph, weights[0]) {
+            let row = |&part: &ValueId| (graph.tensor(part).dtype, graph.tensor(part).shape[2].clone());
+            let key = (matrix, format!("{:?}", node.op), weights.iter().map(row).collect::<Vec<_>>());
+            let columns = graph.tensor(weights[0]).shape[1].eval(&[]);
+            alike.entry(key).or_default().push(Sibling { product, weights, columns, bias: bias(product) });
         }
     }
-    by_matrix
-        .into_values()
-        .filter(|family| FAMILY.contains(&family.len()))
-        .map(|family| (family[0].product, family))
-        .collect()
+    let merges = |family: &Vec<Sibling>| match &family[..] {
+        [one, other] => one.columns == other.columns,
+        _ => FAMILY.contains(&family.len()),
+    };
+    alike.into_values().filter(merges).map(|family| (family[0].product, family)).collect()
+}
+
+/// The operands of the merged product. `pieces` says where each element of an operand of the given type comes from.
+fn operands(
+    r: &mut Rewriter<'_>,
+    first: &Node,
+    family: &[Sibling],
+    pieces: impl Fn(&TensorType) -> Vec<Piece>,
+) -> Vec<ValueId> {
+    let joined = |position: usize| {
+        let parts: Vec<ValueId> = family.iter().map(|sibling| sibling.weights[position]).collect();
+        let mut ty = r.graph.tensor(parts[0]).clone();
+        ty.shape[1] = family.iter().map(|sibling| sibling.columns).sum::<i64>().into();
+        let number = |part: ValueId| r.number(part).map(f64::to_bits);
+        match number(parts[0]).filter(|&bits| parts.iter().all(|&part| number(part) == Some(bits))) {
+            Some(bits) => r.filled(ty.dtype, f64::from_bits(bits).into(), &ty.shape),
+            None => r.insert(Op::Join(pieces(&ty)), &parts, ty),
+        }
+    };
+    [first.inputs[0]].into_iter().chain((0..family[0].weights.len()).map(joined)).collect()
+}
+
+/// Inserts the product with two results, and returns each sibling's result with the one that replaces it.
+fn interleave(r: &mut Rewriter<'_>, first: &Node, pair: &[Sibling]) -> Vec<(ValueId, ValueId)> {
+    let operands = operands(r, first, pair, |ty| {
+        let mut index = Expr::coordinates(&ty.shape);
+        let side = index[1].modulo(2);
+        index[1] = index[1].div_floor(2);
+        [0, 1].map(|own| Piece { condition: side.equals(own), index: index.clone() }).to_vec()
+    });
+    let types = vec![r.graph.tensor(first.outputs[0]).clone(); 2];
+    pair.iter().map(|sibling| sibling.product).zip(r.insert_with_results(first.op.clone(), &operands, types)).collect()
 }
 
 /// Inserts the merged product, and returns each sibling's result with the view that replaces it.
@@ -102,20 +143,20 @@ fn merge(
         index[axis] = &index[axis] + offset;
         index
     };
-    let join = |r: &mut Rewriter<'_>, parts: &[ValueId], axis: usize| {
-        let ty = widened(r, parts[0], axis);
+    let pieces = |ty: &TensorType, axis: usize| {
         let piece = |bounds: &[i64]| Piece {
             condition: Expr::var(axis, &ty.shape[axis]).less_than(bounds[1]),
-            index: shifted(&ty, axis, -bounds[0]),
+            index: shifted(ty, axis, -bounds[0]),
         };
-        r.insert(Op::Join(starts.windows(2).map(piece).collect()), parts, ty)
+        starts.windows(2).map(piece).collect()
     };
 
-    let weights = join(r, &family.iter().map(|sibling| sibling.weights).collect::<Vec<_>>(), 1);
+    let operands = operands(r, first, family, |ty| pieces(ty, 1));
     let ty = widened(r, first.outputs[0], 2);
-    let mut merged = r.insert(Op::Contract, &[first.inputs[0], weights], ty.clone());
+    let mut merged = r.insert(first.op.clone(), &operands, ty.clone());
     if let Some(biases) = biases {
-        let bias = join(r, &biases, 0);
+        let vector = widened(r, biases[0], 0);
+        let bias = r.insert(Op::Join(pieces(&vector, 0)), &biases, vector);
         let spread = r.insert(Op::View(vec![Expr::var(2, &ty.shape[2])]), &[bias], ty.clone());
         merged = r.insert(Op::Map(ScalarOp::Add), &[merged, spread], ty);
     }

@@ -1,0 +1,80 @@
+"""Products that share their input, and the normalisation before them, as in a decoder's layers."""
+
+import numpy as np
+import pytest
+
+from harness import F16, F32, Graph, check
+from harness.quantize import quantized
+
+ROWS = [{"rows": rows} for rows in (1, 0, 2, 5, 1, 40)]
+
+
+def project(g, x, dtype, depth, columns, kind):
+    """A product with weights of its own: `dense`, or quantised with this kind of zero points."""
+    if kind == "dense":
+        return g.MatMul(x, g.weight(dtype, [depth, columns], (-0.1, 0.1)))
+    weights, scales, zeros, _ = quantized(dtype, columns, depth, 4, 32, kind)
+    inputs = [g.rng.permutation(weights).reshape(columns, -1, 16), g.rng.permutation(scales) / dtype(4), zeros]
+    return g.MatMulNBits(x, *inputs, K=depth, N=columns, block_size=32, domain="com.microsoft")
+
+
+def gated(dtype, hidden, inner, kind):
+    g = Graph()
+    x = g.input(dtype, [1, "rows", hidden])
+    normal = g.SimplifiedLayerNormalization(x, g.weight(dtype, [hidden]), epsilon=1e-5)
+    gate, up = (project(g, normal, dtype, hidden, inner, kind) for _ in range(2))
+    return g.output(g.Add(x, project(g, g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), dtype, inner, hidden, kind)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "hidden", "inner", "kind"),
+    [
+        (F16, 256, 96, None),
+        (F16, 72, 37, "packed"),
+        (F32, 136, 44, "float"),
+        (F16, 64, 84, "dense"),
+        (F32, 9, 7, "dense"),
+    ],
+)
+def test_a_gated_layer(dtype, hidden, inner, kind):
+    check(gated(dtype, hidden, inner, kind), *ROWS, optimize=False)
+
+
+@pytest.mark.simulator
+def test_one_row_of_a_gated_layer_takes_two_launches_and_more_rows_three():
+    g = gated(F16, 256, 96, None)
+    for rows, kernels in [(1, ["gemv", "gemv"]), (3, ["rows", "gemv", "gemv"]), (40, ["rows", "mma", "mma"])]:
+        assert [launch["kernel"].split("_")[0] for launch in check(g, {"rows": rows}).launches] == kernels
+
+
+@pytest.mark.parametrize("kinds", [[None] * 3, ["packed", None, "packed"], ["float", None], ["dense", "dense"]])
+def test_siblings_that_are_all_outputs(kinds):
+    g = Graph()
+    x = g.input(F16, ["rows", 96])
+    g.output(*(project(g, x, F16, 96, columns, kind) for columns, kind in zip([24, 24, 13], kinds, strict=False)))
+    check(g, *ROWS, optimize=False)
+
+
+@pytest.mark.parametrize("use", ["output", "epilogue", "later"])
+def test_a_normalised_row_that_has_another_use(use):
+    g = Graph()
+    x = g.Gather(g.weight(F16, [10, 64]), g.input(np.int64, ["rows"], (0, 10)))
+    normal = g.LayerNormalization(x, g.weight(F16, [64]), g.weight(F16, [64]))
+    y = project(g, normal, F16, 64, 64, None)
+    later = project(g, y, F16, 64, 64, None)
+    g.output(*{"output": [y, normal], "epilogue": [g.Add(y, normal)], "later": [g.Add(later, normal)]}[use])
+    check(g, *ROWS, optimize=False)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(14336, 16), (24576, 8), (51200, 8), (64, 20000)])
+def test_very_long_and_very_many_rows_of_weights(depth, columns):
+    g = Graph()
+    g.output(project(g, g.input(F16, ["rows", depth]), F16, depth, columns, None))
+    check(g, {"rows": 1}, {"rows": 3})
+
+
+def test_weights_that_are_inputs():
+    g = Graph()
+    inputs = g.input(F32, ["rows", 64]), g.input(np.uint8, [12, 2, 16], (0, 256)), g.input(F32, [12, 2])
+    g.output(g.MatMulNBits(*inputs, K=64, N=12, block_size=32, domain="com.microsoft"))
+    check(g, *ROWS)
