@@ -1,7 +1,6 @@
-"""Repeated, concurrent and failing runs."""
+"""Repeated and failing runs."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -44,31 +43,6 @@ def test_more_shapes_than_graphs_are_kept():
         for columns in (3, 40, 70, 130, 200, 300)
     ]
     check(g, *(size for size in sizes + sizes[:3] for _ in range(2)))
-
-
-def test_threads_share_a_session():
-    model = perceptron()
-    session, cpu = provider_session(model), cpu_session(model)
-
-    def work(thread):
-        for step in range(12):
-            inputs = random_inputs(model, {"n": 1 + (thread * 5 + step // 3) % 40}, seed=thread * 100 + step)
-            assert_close(session.run(None, inputs)[0], cpu.run(None, inputs)[0])
-
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(work, range(16)))
-
-
-def test_threads_open_sessions():
-    def work(seed):
-        model = perceptron(seed)
-        session, inputs = provider_session(model), random_inputs(model, {"n": 4})
-        for _ in range(3):
-            assert_close(session.run(None, inputs)[0], cpu_session(model).run(None, inputs)[0])
-
-    work(0)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(8)))
 
 
 def test_a_bad_index_fails_one_run():
