@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use hip_ep_locate::{self as locate, library_in};
+use hip_ep_locate::{self as locate, System, library_in};
 use walkdir::WalkDir;
 use xshell::{Shell, cmd};
 
@@ -17,20 +17,21 @@ const BUILD: &str = "run `cargo xtask build`";
 
 #[derive(Default)]
 struct Report {
+    text: String,
     problems: usize,
 }
 
 impl Report {
-    fn line(&self, status: &str, what: &str, detail: impl Display) {
-        println!("{status:8}{what:16}{detail}");
+    fn line(&mut self, status: &str, what: &str, detail: impl Display) {
+        self.text += &format!("{status:8}{what:16}{detail}\n");
     }
 
-    fn found(&self, what: &str, detail: impl Display) {
+    fn found(&mut self, what: &str, detail: impl Display) {
         self.line("ok", what, detail);
     }
 
     /// Something that this machine can do without.
-    fn absent(&self, what: &str, detail: impl Display) {
+    fn absent(&mut self, what: &str, detail: impl Display) {
         self.line("-", what, detail);
     }
 
@@ -56,13 +57,13 @@ pub fn run(sh: &Shell, dirs: &Dirs) -> Result<()> {
     nvidia(sh, report);
     installation(report, dirs);
     cache(report);
+    print!("{}", report.text);
     ensure!(report.problems == 0, "{} problem(s) found", report.problems);
     Ok(())
 }
 
 fn amd(report: &mut Report) {
     let gpus = arch::detect();
-    let get_rocm = "install ROCm or TheRock, and set THEROCK_DIST to its folder unless that is /opt/rocm";
 
     match arch::choose(None, &gpus) {
         _ if cfg!(windows) => report.absent("AMD GPU", "listed by the HIP runtime when the provider loads"),
@@ -82,14 +83,28 @@ fn amd(report: &mut Report) {
             ),
         }
     }
-    match locate::hip_runtime() {
-        Some(runtime) => report.found("ROCm", runtime.display()),
-        None if gpus.is_empty() => report.absent("ROCm", "none; only a real AMD GPU needs it"),
-        None => report.problem("ROCm", "no HIP runtime to drive the GPU", get_rocm),
+    let rocm = Rocm { runtime: locate::hip_runtime(), compiler: locate::amd_compiler(), comgr: locate::comgr() };
+    rocm.describe(report, System::THIS, !gpus.is_empty());
+}
+
+#[derive(Default)]
+struct Rocm {
+    runtime: Option<PathBuf>,
+    compiler: Option<PathBuf>,
+    comgr: Option<PathBuf>,
+}
+
+impl Rocm {
+    fn describe(self, report: &mut Report, system: System, has_gpu: bool) {
+        match self.runtime {
+            Some(runtime) => report.found("ROCm", runtime.display()),
+            None if has_gpu => report.problem("ROCm", "no HIP runtime to drive the GPU", system.get_rocm()),
+            None => report.absent("ROCm", "none; only a real AMD GPU needs it"),
+        }
+        let mend = if system == System::Windows { system.get_rocm() } else { BUILD };
+        report.require("Compiler", self.compiler, mend);
+        report.require("comgr", self.comgr, mend);
     }
-    let mend = if cfg!(windows) { get_rocm } else { BUILD };
-    report.require("hiprtc", locate::hiprtc(), mend);
-    report.require("comgr", locate::comgr(), mend);
 }
 
 fn nvidia(sh: &Shell, report: &mut Report) {
@@ -128,4 +143,21 @@ fn cache(report: &mut Report) {
     let sizes: Vec<_> = entries.filter(|entry| entry.is_file()).map(|entry| entry.len()).collect();
     let size = indicatif::HumanBytes(sizes.iter().sum());
     report.found("Kernel cache", format_args!("{} ({} files, {size})", folder.display(), sizes.len()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_is_told_how_to_get_rocm() {
+        let mut report = Report::default();
+        Rocm::default().describe(&mut report, System::Windows, false);
+        assert_eq!(report.problems, 2);
+        assert!(
+            ["HIP SDK", "HIP_PATH", "THEROCK_DIST"].iter().all(|word| report.text.contains(word)),
+            "{}",
+            report.text
+        );
+    }
 }

@@ -2,12 +2,17 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 
-/// The checkout.
+/// The checkout. Cargo is asked anew on each run, since it does not rebuild xtask in a checkout that was moved or copied.
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the checkout")
+    static PACKAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+        let now = env::var_os("CARGO_MANIFEST_DIR").map(PathBuf::from).filter(|dir| dir.ends_with("xtask"));
+        now.unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into())
+    });
+    PACKAGE.parent().expect("xtask is a folder of the checkout")
 }
 
 /// The folder of everything fetched.
