@@ -3,6 +3,8 @@
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, Weak};
 
+use hip_ep_locate::GET_ROCM;
+
 use crate::driver::{Driver, cuda, hip};
 use crate::{Device, Error, Info, Kind, Result, Shared, lock};
 
@@ -13,19 +15,22 @@ pub enum Choice {
     #[default]
     Auto,
     Only(Kind),
+    /// The GPU with this ordinal, as in `hip:1`.
+    One(Kind, u32),
 }
 
 impl FromStr for Choice {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Choice> {
-        match text {
-            "" | "auto" => Ok(Choice::Auto),
-            "hip" => Ok(Choice::Only(Kind::Hip)),
-            "cuda" => Ok(Choice::Only(Kind::Cuda)),
-            "sim" => Ok(Choice::Only(Kind::Sim)),
-            _ => Err(Error::Unavailable(format!("unknown device '{text}': use auto, hip, cuda or sim"))),
-        }
+        let kind = |name| [Kind::Hip, Kind::Cuda, Kind::Sim].into_iter().find(|kind| kind.to_string() == name);
+        let choice = match text.split_once(':') {
+            None if text.is_empty() || text == "auto" => Some(Choice::Auto),
+            None => kind(text).map(Choice::Only),
+            Some((name, number)) => kind(name).zip(number.parse().ok()).map(|(kind, number)| Choice::One(kind, number)),
+        };
+        let forms = "use auto, hip, cuda or sim, or name one GPU, as in hip:1";
+        choice.ok_or_else(|| Error::Unavailable(format!("unknown device '{text}': {forms}")))
     }
 }
 
@@ -45,9 +50,18 @@ pub fn discover(choice: Choice) -> Result<Vec<Device>> {
             Err(_) if cfg!(target_os = "linux") && hip_ep_locate::amd_gpus().is_empty() => cuda::devices()?,
             found => found?,
         },
+        Choice::One(kind, ordinal) => {
+            let all = discover(Choice::Only(kind))?;
+            if let Some(device) = all.iter().find(|device| device.info().ordinal == ordinal) {
+                return Ok(vec![device.clone()]);
+            }
+            let names: Vec<_> =
+                all.iter().map(|d| format!("{kind}:{} ({})", d.info().ordinal, d.info().arch)).collect();
+            return Err(Error::Unavailable(format!("there is no {kind}:{ordinal}, only {}", names.join(", "))));
+        }
         Choice::Only(Kind::Hip) => require(amd()?, || match hip_ep_locate::hip_runtime() {
             Some(path) => format!("no AMD GPU found by {}", path.display()),
-            None => format!("no AMD GPU found, and no ROCm: {WHERE_IS_ROCM}"),
+            None => format!("no AMD GPU found, and no ROCm: {GET_ROCM}"),
         })?,
         Choice::Only(Kind::Cuda) => require(cuda::devices()?, || "no NVIDIA GPU found, or no driver for it".into())?,
         Choice::Only(Kind::Sim) => {
@@ -62,8 +76,6 @@ pub fn discover(choice: Choice) -> Result<Vec<Device>> {
 
 type Found = Vec<(Info, Box<dyn Driver>)>;
 
-const WHERE_IS_ROCM: &str = "install ROCm, or set THEROCK_DIST or HIP_PATH to its folder";
-
 fn require(found: Found, complaint: impl FnOnce() -> String) -> Result<Found> {
     if found.is_empty() { Err(Error::Unavailable(complaint())) } else { Ok(found) }
 }
@@ -74,7 +86,7 @@ fn amd() -> Result<Found> {
     match (hip_ep_locate::hip_runtime(), present.first()) {
         (None, None) => Ok(Vec::new()),
         (None, Some(gpu)) => {
-            Err(Error::Unavailable(format!("found an AMD GPU ({}) but no ROCm: {WHERE_IS_ROCM}", gpu.arch)))
+            Err(Error::Unavailable(format!("found an AMD GPU ({}) but no ROCm: {GET_ROCM}", gpu.arch)))
         }
         (Some(path), None) => hip::devices(&path, Kind::Hip),
         (Some(path), Some(gpu)) => require(hip::devices(&path, Kind::Hip)?, || {

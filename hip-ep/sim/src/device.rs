@@ -1,5 +1,6 @@
-//! Everything the one simulated GPU owns.
+//! Everything that the simulated GPUs own.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -9,6 +10,11 @@ use crate::memory::Memory;
 use crate::module::{self, Kernel};
 use crate::settings::Settings;
 use crate::stream::{Event, Stream, Work};
+
+thread_local! {
+    /// The GPU that gets the memory, modules and streams that this thread makes.
+    pub static CURRENT_GPU: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Objects of one kind by handle. Handles are never reused, nor shared between kinds.
 pub struct Table<T> {

@@ -6,12 +6,15 @@
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 
+use crate::device::CURRENT_GPU;
 use crate::error::{Result, Status, fail};
 
 /// Fresh memory reads as NaN in every float type.
 pub const POISON: u8 = 0xff;
 
 const SLOT_BITS: u32 = 33;
+/// The bits from here up say which GPU an address belongs to.
+const GPU_SHIFT: u32 = 60;
 /// Where a launch's kernel arguments are.
 pub const KERNARG_ADDRESS: u64 = 1 << 56;
 /// Where a launch's dispatch packet is.
@@ -78,9 +81,13 @@ pub fn is_device_address(address: u64) -> bool {
     address >= KERNARG_ADDRESS
 }
 
+pub fn gpu_of(device_address: u64) -> usize {
+    (device_address >> GPU_SHIFT) as usize
+}
+
 impl Memory {
     pub fn reserve(&mut self, len: usize) -> u64 {
-        let base = FIRST_ADDRESS + (self.slots_used << SLOT_BITS);
+        let base = FIRST_ADDRESS + (self.slots_used << SLOT_BITS) + ((CURRENT_GPU.get() as u64) << GPU_SHIFT);
         self.slots_used += (len as u64 + (1 << 32)).div_ceil(1 << SLOT_BITS);
         base
     }
@@ -147,7 +154,13 @@ impl<'a> View<'a> {
 
     #[cold]
     fn search(&self, address: u64) -> Option<Region> {
-        self.own.into_iter().find(|region| region.contains(address)).or_else(|| self.memory.region(address))
+        let allocated = || self.memory.region(address).filter(|_| !self.is_foreign(address));
+        self.own.into_iter().find(|region| region.contains(address)).or_else(allocated)
+    }
+
+    /// Whether an address belongs to another GPU than the running module's.
+    fn is_foreign(&self, address: u64) -> bool {
+        self.own[0].len > 0 && is_device_address(address) && gpu_of(address) != gpu_of(self.own[0].base)
     }
 
     #[cold]
@@ -155,6 +168,7 @@ impl<'a> View<'a> {
         let regions = self.memory.blocks.values().map(|block| block.region).chain(self.own);
         let distance = |r: &Region| r.base.saturating_sub(address).max(address.saturating_sub(r.base + r.len));
         let place = match regions.filter(|r| r.len > 0 && distance(r) < 1 << 31).min_by_key(distance) {
+            Some(_) if self.is_foreign(address) => format!("in the memory of GPU {}", gpu_of(address)),
             Some(r) => {
                 format!("offset {} of the {} bytes at {:#x}", address.wrapping_sub(r.base) as i64, r.len, r.base)
             }

@@ -10,10 +10,11 @@ use elf::{ElfBytes, abi};
 use rmpv::Value;
 
 use crate::comgr::Disassembler;
+use crate::device::CURRENT_GPU;
 use crate::error::{Error, Result, Status, fail};
 use crate::isa::Code;
-use crate::memory::{Block, Memory};
-use crate::settings::Settings;
+use crate::memory::{Block, Memory, gpu_of};
+use crate::settings::{Settings, architecture};
 
 type Elf<'a> = ElfBytes<'a, LittleEndian>;
 
@@ -53,6 +54,13 @@ pub struct Kernel {
     pub properties: u32,
     /// What a workgroup took in the last launch, which tells the next how many threads it is worth.
     pub workgroup_nanos: AtomicU64,
+}
+
+impl Kernel {
+    /// The GPU that it was loaded on.
+    pub fn gpu(&self) -> usize {
+        gpu_of(self.module.image.region.base)
+    }
 }
 
 fn invalid(reason: impl std::fmt::Display) -> Error {
@@ -102,16 +110,20 @@ pub fn load(file: &[u8], memory: &mut Memory, comgr: &mut Disassembler, settings
     let elf = Elf::minimal_parse(file).map_err(invalid)?;
     let metadata = metadata(&elf)?;
     let target = metadata["amdhsa.target"].as_str().unwrap_or_default().trim_start_matches("amdgcn-amd-amdhsa--");
-    if target.split(':').next() != Some(settings.arch) {
-        fail!(NoBinaryForGpu, "the code object is for {target}, but the simulated GPU is {}", settings.arch);
+    let gpu = settings.gpus.get(CURRENT_GPU.get()).map_or("gone", String::as_str);
+    if target.split(':').next() != Some(gpu) {
+        fail!(NoBinaryForGpu, "the code object is for {target}, but the simulated GPU is {gpu}");
     }
+    let Some(arch) = architecture(gpu) else {
+        fail!(NotSupported, "{gpu} is not simulated; gfx1100 to gfx1103 and gfx1150 to gfx1153 are")
+    };
     let (symbols, names) = elf.dynamic_symbol_table().map_err(invalid)?.ok_or_else(|| invalid("it has no symbols"))?;
     let mut image = image(&elf)?;
     let (base, mut text) = (memory.reserve(image.len()), Vec::new());
     for section in elf.section_headers().into_iter().flatten() {
         if section.sh_flags & u64::from(abi::SHF_EXECINSTR) != 0 {
             let code = elf.section_data(&section).map_err(invalid)?.0;
-            text.extend(comgr.text(settings.arch, code, section.sh_addr as u32)?);
+            text.extend(comgr.text(arch, code, section.sh_addr as u32)?);
         } else if section.sh_type == abi::SHT_RELA {
             for relocation in elf.section_data_as_relas(&section).map_err(invalid)? {
                 let symbol = match relocation.r_type {

@@ -7,11 +7,13 @@ use std::sync::LazyLock;
 use crate::error::{Result, fail};
 use crate::isa::Simd;
 
+const MAX_GPUS: usize = 8;
 const ARCHITECTURES: [&str; 8] =
     ["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
 
 pub struct Settings {
-    pub arch: &'static str,
+    /// The architecture of each GPU. One that is not simulated is listed, and loads no code.
+    pub gpus: Vec<String>,
     pub check: bool,
     pub stats: Option<PathBuf>,
     /// A HIP function, and which of its calls is to fail, counted from 1.
@@ -29,7 +31,8 @@ fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) ->
     }
 }
 
-fn architecture(name: &str) -> Option<&'static str> {
+/// The architecture, if it is simulated.
+pub fn architecture(name: &str) -> Option<&'static str> {
     ARCHITECTURES.into_iter().find(|&arch| arch == name)
 }
 
@@ -41,12 +44,16 @@ impl Settings {
         let failure = |text: &str| text.split_once(':').and_then(|(name, n)| Some((name.to_owned(), positive(n)?)));
         let switch = |text: &str| ["0", "1"].contains(&text).then_some(text == "1");
         let level = |text: &str| Simd::NAMES.iter().position(|&name| name == text);
-        let arch = variable("HIP_EP_SIM_ARCH", "gfx1100 to gfx1103 or gfx1150 to gfx1153", architecture)?;
-        let Some(arch) = arch.or_else(|| architecture(&BUILT_FOR)) else {
+        let list = |text: &str| {
+            let gpus: Vec<_> = text.split(',').map(str::to_owned).collect();
+            (gpus.len() <= MAX_GPUS && gpus.iter().all(|arch| arch.starts_with("gfx"))).then_some(gpus)
+        };
+        let gpus = variable("HIP_EP_SIM_ARCH", "up to eight architectures, such as gfx1151,gfx1100", list)?;
+        let Some(gpus) = gpus.or_else(|| Some(vec![architecture(&BUILT_FOR)?.to_owned()])) else {
             fail!(NotSupported, "this build is for {}, which is not simulated: set HIP_EP_SIM_ARCH", *BUILT_FOR);
         };
         Ok(Settings {
-            arch,
+            gpus,
             check: variable("HIP_EP_SIM_CHECK", "0 or 1", switch)?.unwrap_or(false),
             stats: env::var_os("HIP_EP_SIM_STATS").filter(|path| !path.is_empty()).map(PathBuf::from),
             fail: variable("HIP_EP_SIM_FAIL", "a function and a count, such as hipMalloc:3", failure)?,

@@ -59,6 +59,7 @@ pub fn append(path: &Path, kernel: &Kernel, launch: &Launch, graph: bool, parts:
     let line = json!({
         "version": FORMAT_VERSION,
         "kernel": kernel.name,
+        "gpu": kernel.gpu(),
         "grid": launch.grid,
         "block": launch.block,
         "graph": graph,

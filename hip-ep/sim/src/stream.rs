@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
-use crate::device::Device;
+use crate::device::{CURRENT_GPU, Device};
 use crate::error::{Error, Result, fail};
 use crate::launch::Launch;
 
@@ -41,6 +41,7 @@ pub struct Capture {
 }
 
 pub struct Stream {
+    pub gpu: usize,
     /// Whether it is ordered with the null stream.
     blocking: bool,
     queue: VecDeque<Work>,
@@ -52,7 +53,7 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(blocking: bool) -> Stream {
-        Stream { blocking, queue: VecDeque::new(), done: 0, error: None, capture: None }
+        Stream { gpu: CURRENT_GPU.get(), blocking, queue: VecDeque::new(), done: 0, error: None, capture: None }
     }
 }
 

@@ -1,6 +1,6 @@
 """Small models for tests of the provider and the tools, where the operators do not matter."""
 
-from harness.graph import F32, Graph
+from harness.graph import F16, F32, U8, Graph
 
 
 def perceptron(seed: int = 0) -> Graph:
@@ -21,3 +21,13 @@ def split_by_foreign() -> Graph:
     g = Graph()
     before = g.Tanh(g.MatMul(g.input(F32, ["n", 16], name="x"), g.weight(F32, [16, 16])))
     return g.output(g.MatMul(g.Add(foreign(g, before), before), g.weight(F32, [16, 4])), before)
+
+
+def matrix_work() -> Graph:
+    """A product, attention and a 4-bit product in fp16: each kind of kernel that uses the matrix instructions."""
+    g = Graph(opset=23)
+    x = g.input(F16, [1, 40, 64], name="x")
+    hidden = g.MatMul(x, g.weight(F16, [64, 64], (-0.2, 0.2)))
+    mixed = g.Attention(hidden, x, x, q_num_heads=2, kv_num_heads=2, is_causal=1)
+    weights, scales = g.weight(U8, [48, 2, 16]), g.weight(F16, [48, 2], (0.01, 0.05))
+    return g.output(g.MatMulNBits(mixed, weights, scales, K=64, N=48, bits=4, block_size=32, domain="com.microsoft"))

@@ -5,6 +5,7 @@ use std::process::{self, ExitCode};
 
 use anyhow::Result;
 use hip_ep_device::{Choice, Device, Kind, discover};
+use hip_ep_program::Target;
 
 use crate::onnxruntime::choose_device;
 
@@ -69,13 +70,14 @@ pub fn finish(prefix: &str, result: Result<()>) -> ExitCode {
 /// The `--device` flag.
 #[derive(clap::Args, Clone, Default)]
 pub struct DeviceArg {
-    /// Where to run; auto takes a GPU if there is one, else the simulator [default: $HIP_EP_DEVICE, else auto]
-    #[arg(long, value_parser = ["auto", "hip", "cuda", "sim"])]
+    /// Where to run: auto, hip, cuda or sim, or one GPU, as in hip:1. auto takes a GPU if there is one, else the
+    /// simulator [default: $HIP_EP_DEVICE, else auto]
+    #[arg(long, value_parser = |text: &str| text.parse::<Choice>().map(|_| text.to_owned()))]
     device: Option<String>,
 }
 
 impl DeviceArg {
-    /// Opens the first device of the chosen kind, saying so on stderr if it turned to the simulator unasked.
+    /// Opens the first supported device of the chosen kind, saying so on stderr if it turned to the simulator unasked.
     /// The provider will offer the same kind. Call this before anything that starts a thread.
     pub fn open(&self) -> Result<Device> {
         self.device.as_deref().into_iter().for_each(choose_device);
@@ -86,6 +88,8 @@ impl DeviceArg {
             let arch = &devices[0].info().arch;
             eprintln!("No GPU found: running on the {arch} simulator, whose times are not a GPU's.");
         }
-        Ok(devices.swap_remove(0))
+        // Where none is supported, the first is refused by name when it is used.
+        let supported = devices.iter().position(|device| Target::parse(&device.info().arch).is_ok());
+        Ok(devices.swap_remove(supported.unwrap_or(0)))
     }
 }

@@ -1,9 +1,10 @@
 //! Turns kernel sources into code objects: from the disk cache, else in parallel worker processes.
 //!
-//! hiprtc holds a global lock and kills its process on a target or builtin that it does not know, hence the workers.
-//! Where there is no worker executable, kernels compile in this process, for the targets known to work.
+//! hiprtc holds a global lock and kills its process on a builtin that the target lacks, hence the workers.
+//! Where there is no worker executable, kernels compile in this process.
 
 mod cache;
+mod comgr;
 mod rtc;
 mod worker;
 
@@ -141,8 +142,7 @@ fn compile_in_parallel(job: &Job, sources: &[&Source<'_>], done: &(dyn Fn(usize,
             let Some(source) = sources.get(index) else { return Ok(()) };
             let result = match &mut worker {
                 Some(worker) => worker.compile(source.text),
-                None if rtc::is_safe_in_process(&job.arch) => job.vendor.compile(&job.library, &job.flags, source.text),
-                None => Err("this target is compiled only by hip-compiler, which is not beside the library".into()),
+                None => job.vendor.compile(&job.library, &job.flags, source.text),
             };
             match result {
                 Ok(code) => done(index, code),

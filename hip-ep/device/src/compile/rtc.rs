@@ -1,12 +1,14 @@
-//! The vendors' run-time compilers, hiprtc and NVRTC, called in this process.
+//! The vendors' run-time compilers, hiprtc (or comgr where that is missing) and NVRTC, called in this process.
 
 use std::ffi::{CString, c_char, c_int};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
 use cudarc::nvrtc::sys::{self as nvrtc_sys, nvrtcProgram};
+use hip_ep_locate::GET_ROCM;
 use hip_sys::hiprtcProgram;
 
+use super::comgr::Comgr;
 use crate::library::{self, function_table, text};
 use crate::{Error, Result};
 
@@ -43,12 +45,9 @@ pub enum Vendor {
     Nvidia,
 }
 
-/// Whether every supported compiler knows `arch`, or at least survives being asked for it.
-pub fn is_safe_in_process(arch: &str) -> bool {
-    arch.starts_with("sm_")
-        || ["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1200", "gfx1201"]
-            .contains(&arch)
-}
+const OFFLOAD_ARCH: &str = "--offload-arch=";
+/// Parsing the built-in header takes longer than compiling most kernels.
+const NO_HEADER: &str = "--hiprtc-no-builtin-header";
 
 impl Vendor {
     pub fn of(arch: &str) -> Result<Vendor> {
@@ -61,20 +60,22 @@ impl Vendor {
     }
 
     pub fn library(self) -> Result<PathBuf> {
-        let (found, complaint) = match self {
-            Vendor::Amd => (hip_ep_locate::hiprtc(), "hiprtc not found: install ROCm, or set THEROCK_DIST or HIP_PATH"),
-            Vendor::Nvidia => (hip_ep_locate::nvrtc(), "NVRTC not found: install the CUDA toolkit, or set CUDA_PATH"),
+        let fetch = if cfg!(windows) { "" } else { "; for the simulator, the wheel's `hip-ep fetch-hiprtc` is enough" };
+        let found = match self {
+            Vendor::Amd => hip_ep_locate::amd_compiler().ok_or_else(|| format!("hiprtc not found: {GET_ROCM}{fetch}")),
+            Vendor::Nvidia => {
+                hip_ep_locate::nvrtc().ok_or("NVRTC not found: install the CUDA toolkit, or set CUDA_PATH".into())
+            }
         };
-        found.ok_or_else(|| Error::Unavailable(complaint.into()))
+        found.map_err(Error::Unavailable)
     }
 
     pub fn flags(self, arch: &str, optimization_level: u8) -> Vec<String> {
         let mut flags = match self {
             Vendor::Amd => vec![
-                format!("--offload-arch={arch}"),
+                format!("{OFFLOAD_ARCH}{arch}"),
                 if optimization_level < 2 { "-O1" } else { "-O3" }.into(),
-                // Parsing the built-in header takes longer than compiling most kernels.
-                "--hiprtc-no-builtin-header".into(),
+                NO_HEADER.into(),
             ],
             // A real architecture, unlike `compute_`, yields machine code that any driver for that GPU loads.
             Vendor::Nvidia => vec![format!("--gpu-architecture={arch}"), "-default-device".into()],
@@ -96,13 +97,26 @@ impl Vendor {
 
     /// The code object for `source`, or the compiler's complaint.
     pub fn compile(self, library: &Path, flags: &[String], source: &str) -> std::result::Result<Vec<u8>, String> {
-        // Each compiler loads a companion by bare name, which the system finds only if it is already loaded.
-        let companion = if self == Vendor::Amd { "hiprtc-builtins" } else { "nvrtc-builtins" };
-        if let Some(path) = library.parent().and_then(|dir| hip_ep_locate::library_in(dir, companion)) {
+        // Each compiler loads its companions by bare name, which the system finds only if they are already loaded.
+        let beside = |stem| hip_ep_locate::library_in(library.parent()?, stem);
+        if let Some(path) = beside(if self == Vendor::Amd { "hiprtc-builtins" } else { "nvrtc-builtins" }) {
             library::open(&path).map_err(|error| error.to_string())?;
         }
         match self {
             Vendor::Amd => {
+                let arch = flags.iter().find_map(|flag| flag.strip_prefix(OFFLOAD_ARCH)).unwrap_or_default();
+                if let Some(path) = beside("amd_comgr").or_else(hip_ep_locate::comgr) {
+                    let comgr = Comgr::load(&path)?;
+                    // hiprtc would end the process.
+                    if !comgr.knows(arch)? {
+                        return Err(format!("{} is too old for {arch}: install a newer ROCm", library.display()));
+                    }
+                    if path == library {
+                        let is_clangs = |flag: &&str| *flag != NO_HEADER && !flag.starts_with(OFFLOAD_ARCH);
+                        let flags: Vec<_> = flags.iter().map(String::as_str).filter(is_clangs).collect();
+                        return comgr.compile(arch, &flags, source);
+                    }
+                }
                 let api = Hiprtc::load(library).map_err(|error| error.to_string())?;
                 let (log, code) = (
                     (api.hiprtcGetProgramLogSize, api.hiprtcGetProgramLog),

@@ -5,6 +5,7 @@ use std::ffi::c_char;
 use hip_sys::hipDeviceProp_tR0600 as Properties;
 
 use super::{Out, give};
+use crate::device::CURRENT_GPU;
 use crate::error::{Result, fail};
 use crate::launch::{MAX_LDS, MAX_THREADS};
 use crate::settings::Settings;
@@ -12,11 +13,11 @@ use crate::settings::Settings;
 /// HIP 6.3.
 const VERSION: i32 = 60_342_134;
 
-fn only_device(ordinal: i32) -> Result {
-    if ordinal != 0 {
-        fail!(InvalidDevice, "the simulator has one device, and {ordinal} is not it");
-    }
-    Ok(())
+fn arch_of(ordinal: i32, settings: &Settings) -> Result<&str> {
+    let Some(arch) = usize::try_from(ordinal).ok().and_then(|ordinal| settings.gpus.get(ordinal)) else {
+        fail!(InvalidDevice, "the simulator has {} GPU(s), and none is number {ordinal}", settings.gpus.len())
+    };
+    Ok(arch)
 }
 
 fn c_text(text: &str) -> [c_char; 256] {
@@ -25,12 +26,12 @@ fn c_text(text: &str) -> [c_char; 256] {
 
 /// Those of a Strix Halo, whose multiprocessors HIP counts in pairs of compute units.
 fn properties(ordinal: i32, settings: &Settings) -> Result<Properties> {
-    only_device(ordinal)?;
+    let arch = arch_of(ordinal, settings)?;
     Ok(Properties {
-        name: c_text(&format!("Simulated AMD GPU ({})", settings.arch)),
-        gcnArchName: c_text(settings.arch),
+        name: c_text(&format!("Simulated AMD GPU ({arch})")),
+        gcnArchName: c_text(arch),
         major: 11,
-        minor: if settings.arch.starts_with("gfx115") { 5 } else { 0 },
+        minor: if arch.starts_with("gfx115") { 5 } else { 0 },
         totalGlobalMem: settings.memory as usize,
         sharedMemPerBlock: MAX_LDS as usize,
         maxSharedMemoryPerMultiProcessor: MAX_LDS as usize,
@@ -84,16 +85,18 @@ export! {
         give(version, || Ok(VERSION))
     }
 
-    fn hipGetDeviceCount(_, count: Out<i32>) {
-        give(count, || Ok(1))
+    fn hipGetDeviceCount(device, count: Out<i32>) {
+        give(count, || Ok(device.settings.gpus.len() as i32))
     }
 
     fn hipGetDevice(_, ordinal: Out<i32>) {
-        give(ordinal, || Ok(0))
+        give(ordinal, || Ok(CURRENT_GPU.get() as i32))
     }
 
-    fn hipSetDevice(_, ordinal: i32) {
-        only_device(ordinal)
+    fn hipSetDevice(device, ordinal: i32) {
+        arch_of(ordinal, &device.settings)?;
+        CURRENT_GPU.set(ordinal as usize);
+        Ok(())
     }
 
     fn hipGetDevicePropertiesR0600(device, out: Out<Properties>, ordinal: i32) {

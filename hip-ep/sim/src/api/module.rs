@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::slice;
 
 use super::{Handle, Out, give};
+use crate::device::CURRENT_GPU;
 use crate::error::{Result, Status, fail};
 use crate::launch::Launch;
 use crate::memory::POISON;
@@ -100,6 +101,10 @@ export! {
         extra: *mut *mut c_void,
     ) {
         let kernel = device.functions.get(function)?;
+        let gpu = if stream == 0 { CURRENT_GPU.get() } else { device.streams.get(stream)?.gpu };
+        if kernel.gpu() != gpu {
+            fail!(InvalidDevice, "kernel {} is on GPU {}, and the stream on GPU {gpu}", kernel.name, kernel.gpu());
+        }
         // SAFETY: HIP's contract.
         let kernarg = unsafe { kernarg(kernel, parameters, extra) }?;
         let shape = [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]];

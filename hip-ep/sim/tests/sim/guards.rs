@@ -126,7 +126,7 @@ fn bad_modules_and_launches_are_refused() {
     assert_fails(Kernel::load(&[0; 64]), &["hipErrorInvalidImage"]);
     gpu.set("ARCH", "gfx1100");
     assert_fails(Kernel::load(&code), &["is for gfx1151", "gfx1100"]);
-    gpu.set("ARCH", "gfx90a");
+    gpu.set("ARCH", "sm_90");
     assert_fails(hip!(hipInit(0)), &["HIP_EP_SIM_ARCH"]);
     gpu.set("ARCH", "gfx1151");
 }

@@ -1,0 +1,140 @@
+//! ROCm's libraries: the user's, and those that were fetched to compile with.
+
+use std::path::{Path, PathBuf};
+
+use crate::names::System;
+use crate::{checkout, env_path, host_site_packages, install_dirs, library_in, settings, site_packages, user_dir};
+
+/// What to tell a user who has no ROCm.
+pub const GET_ROCM: &str = System::THIS.get_rocm();
+
+/// That of ROCm 6.3, the oldest that we compile with.
+const OLDEST_COMGR: [u64; 2] = [2, 8];
+
+impl System {
+    /// How to get ROCm on this system.
+    pub const fn get_rocm(self) -> &'static str {
+        match self {
+            System::Linux => {
+                "install ROCm 6.3 or later, or TheRock, and set THEROCK_DIST to its folder unless that is /opt/rocm"
+            }
+            System::Windows => {
+                "install AMD's HIP SDK for Windows, which sets HIP_PATH, or unpack a release of TheRock \
+                 (github.com/ROCm/TheRock) and set THEROCK_DIST to its folder"
+            }
+        }
+    }
+}
+
+/// The library that compiles kernels: hiprtc or, failing that, comgr, of the first ROCm that has either.
+pub fn amd_compiler() -> Option<PathBuf> {
+    compiler_under(System::THIS, &all_roots())
+}
+
+/// AMD's run-time compiler: the user's, else the fetched one.
+pub fn hiprtc() -> Option<PathBuf> {
+    first(System::THIS, &all_roots(), "hiprtc")
+}
+
+/// AMD's code object manager: the one that belongs to [`amd_compiler`] when there is one.
+pub fn comgr() -> Option<PathBuf> {
+    let beside = amd_compiler().and_then(|compiler| library_in(compiler.parent()?, "amd_comgr"));
+    beside.or_else(|| first(System::THIS, &all_roots(), "amd_comgr")).or_else(|| display_drivers("amd_comgr"))
+}
+
+/// The HIP runtime that may drive a real GPU: one the user installed, never the fetched one.
+pub fn hip_runtime() -> Option<PathBuf> {
+    let fetched = fetched_hip_runtime().and_then(|path| path.canonicalize().ok());
+    let roots = named_rocm_roots().into_iter().chain(usual_roots());
+    let installed = roots.filter_map(|root| System::THIS.library_under(&root, "amdhip64"));
+    installed.chain(display_drivers("amdhip64")).find(|path| path.canonicalize().ok() != fetched)
+}
+
+/// The HIP runtime that came with the fetched hiprtc. It predates our GPUs, and serves only to check our use of the ABI.
+pub fn fetched_hip_runtime() -> Option<PathBuf> {
+    first(System::THIS, &fetched_roots(), "amdhip64")
+}
+
+/// The folders that the user said hold a ROCm, in order: by a variable, or to the build.
+pub fn named_rocm_roots() -> Vec<PathBuf> {
+    let variables = ["THEROCK_DIST", "HIP_PATH", "ROCM_PATH"].into_iter().filter_map(env_path);
+    variables.chain(settings::given_rocm()).chain(install_dirs().into_iter().map(|dir| dir.join("therock"))).collect()
+}
+
+/// Where else a ROCm of the user's may be, in order.
+fn usual_roots() -> Vec<PathBuf> {
+    let wheel = |site_packages: PathBuf| site_packages.join("_rocm_sdk_core");
+    let mut roots = Vec::new();
+    if cfg!(windows) {
+        // The test package carries ROCm's libraries beside ours.
+        roots.extend(install_dirs().iter().filter_map(|dir| dir.parent()).map(Path::to_owned));
+    }
+    roots.extend(site_packages().into_iter().map(wheel));
+    if cfg!(unix) {
+        roots.extend(["/opt/rocm", "/usr"].map(PathBuf::from));
+    }
+    roots.extend(host_site_packages().into_iter().map(wheel));
+    roots
+}
+
+/// On Windows the display driver brings the HIP runtime and comgr.
+fn display_drivers(stem: &str) -> Option<PathBuf> {
+    library_in(&env_path("SystemRoot")?.join("System32"), stem)
+}
+
+/// Where the build, and the wheel's `hip-ep fetch-hiprtc`, put what they fetch.
+fn fetched_roots() -> Vec<PathBuf> {
+    let elsewhere = [checkout().map(|dir| dir.join(".deps")), user_dir("XDG_DATA_HOME", ".local/share")];
+    install_dirs().into_iter().chain(elsewhere.into_iter().flatten()).map(|dir| dir.join("rocm")).collect()
+}
+
+/// Distributions install an old comgr along with other programs. It must not hide a newer one.
+fn all_roots() -> Vec<PathBuf> {
+    let mut unnamed = [usual_roots(), fetched_roots()].concat();
+    unnamed.sort_by_cached_key(|root| is_too_old(root));
+    [named_rocm_roots(), unnamed].concat()
+}
+
+fn is_too_old(root: &Path) -> bool {
+    let version = || {
+        let file = System::Linux.library_under(root, "amd_comgr")?.canonicalize().ok()?;
+        System::Linux.version_of(file.file_name()?.to_str()?, "amd_comgr")
+    };
+    version().is_some_and(|version| version.len() >= 2 && version[..] < OLDEST_COMGR[..])
+}
+
+fn first(system: System, roots: &[PathBuf], stem: &str) -> Option<PathBuf> {
+    roots.iter().find_map(|root| system.library_under(root, stem))
+}
+
+/// A ROCm's own comgr beats the hiprtc of one further down the list, which may be too old for its GPUs.
+fn compiler_under(system: System, roots: &[PathBuf]) -> Option<PathBuf> {
+    let compiler = |root| system.library_under(root, "hiprtc").or_else(|| system.library_under(root, "amd_comgr"));
+    roots.iter().map(PathBuf::as_path).find_map(compiler).or_else(|| display_drivers("amd_comgr"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn windows_layouts() {
+        let folder = std::env::temp_dir().join(format!("hip-ep-locate-{}", std::process::id()));
+        let roots = ["Prüfung 测试", "ROCm 7.1"].map(|name| folder.join(name));
+        let files = [
+            &["amd_comgr_3.dll"][..],
+            &["amdhip64.dll", "amdhip64_6.dll", "amdhip64_7.dll", "hiprtc0604.dll", "hiprtc0701.dll"],
+        ];
+        for (root, files) in roots.iter().zip(files) {
+            fs::create_dir_all(root.join("bin")).unwrap();
+            files.iter().for_each(|file| fs::write(root.join("bin").join(file), "").unwrap());
+        }
+        let file = |root: usize, name: &str| Some(roots[root].join("bin").join(name));
+        assert_eq!(first(System::Windows, &roots, "amdhip64"), file(1, "amdhip64_7.dll"));
+        assert_eq!(compiler_under(System::Windows, &roots[1..]), file(1, "hiprtc0701.dll"));
+        assert_eq!(compiler_under(System::Windows, &roots), file(0, "amd_comgr_3.dll"));
+        fs::remove_dir_all(folder).unwrap();
+    }
+}
