@@ -2,6 +2,7 @@
 
 A time is that of one `Run`, which ends with the last position's logits on the host. Needs an installation of
 hip-ep, onnx and onnxruntime, and room for one model in the temporary folder; it needs neither Rust nor a network.
+`--peer` also needs PyTorch.
 """
 
 import argparse
@@ -33,6 +34,8 @@ from models.decoders.context import Array, Context  # noqa: E402
 JSON_VERSION = 1
 # Between two ways to the same logits, through every layer of a model in float16.
 TOLERANCE = 5e-2
+# The peer computes in bfloat16, which has three bits fewer.
+PEER_TOLERANCE = 8 * TOLERANCE
 
 
 @dataclasses.dataclass
@@ -48,6 +51,18 @@ class Measurement:
     long_decode_ms: float = 0
     # The largest distance between a position's logits as decoded and as prefilled.
     relative_l2: float = 0
+    # The larger distance of the prompt's logits, and of the first step's, from PyTorch's in float32.
+    reference_l2: float | None = None
+    matches: bool = False
+    streamed_bytes: int = 0
+    prefill_flops: int = 0
+    # On the device alone. The prompt has dense bfloat16 weights, and the step int4 ones.
+    peer_prefill_ms: float | None = None
+    peer_decode_ms: float | None = None
+
+
+def distance(actual: Array, expected: Array) -> float:
+    return float(np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected.astype(np.float64)))
 
 
 def streamed_bytes(path: Path, shape: Shape) -> int:
@@ -106,8 +121,38 @@ def generate(session: ort.InferenceSession, tokens: Array, prompt: int, chunk: i
         prefill(context, tokens[:, :prompt], chunk)
     decoded, step = decode(context, tokens[:, prompt:])
     del context
-    expected = prefill(Context(session, tokens.shape[1]), tokens, chunk)[0].astype(np.float64)
-    return [seconds, step, float(np.linalg.norm(decoded - expected) / np.linalg.norm(expected))]
+    expected = prefill(Context(session, tokens.shape[1]), tokens, chunk)[0]
+    return [seconds, step, distance(decoded, expected)]
+
+
+def compare_with_torch(
+    path: Path, shape: Shape, session: ort.InferenceSession, prompt: int, result: Measurement
+) -> None:
+    """Checks a prompt and a step against PyTorch in float32, and on a GPU times torch.compile on them."""
+    import torch
+
+    from benchmarks.torch_decoder import DEVICE, Decoder
+
+    decoder, tokens = Decoder(path, shape), np.random.default_rng(1).integers(0, shape.vocabulary, prompt + 1)
+    expected, context, parts = decoder.reference(tokens), Context(session, prompt + 1), [tokens[:-1], tokens[-1:]]
+    errors = [distance(context.feed(part[None])[0, 0], wanted) for part, wanted in zip(parts, expected, strict=True)]
+    result.reference_l2 = float(np.max(errors))
+    print(f"  against PyTorch in float32: prefill {errors[0]:.1e}, decode {errors[1]:.1e}")
+    matrices = shape.hidden * (2 * (shape.heads + shape.key_heads) * shape.head_size + 3 * shape.inner)
+    result.prefill_flops = 2 * prompt * shape.layers * (matrices + prompt * shape.heads * shape.head_size)
+    if DEVICE == "cpu":
+        return
+    caches = decoder.caches(prompt + 1, torch.bfloat16)
+    for name, start, packed in [("prefill", 0, False), ("decode", prompt, True)]:
+        try:
+            logits, milliseconds = decoder.timed(parts[packed], start, caches, packed)
+        except Exception:
+            # PyTorch's int4 product does not exist on every GPU.
+            print(f"  torch.compile {name}: FAILED\n{traceback.format_exc(limit=-3)[-1500:]}")
+            continue
+        error = distance(logits, expected[int(packed)])
+        print(f"  torch.compile {name}: {milliseconds:.3f} ms, {error:.1e} from float32")
+        setattr(result, f"peer_{name}_ms", milliseconds if error <= PEER_TOLERANCE else None)
 
 
 def benchmark(args: argparse.Namespace, name: str, device: Any, folder: Path) -> Measurement:
@@ -117,16 +162,17 @@ def benchmark(args: argparse.Namespace, name: str, device: Any, folder: Path) ->
     result = Measurement(name, weight_bytes=(folder / "model.onnx.data").stat().st_size)
     print(f"{name}, {shape.layers} layers, {result.weight_bytes / 1e6:.0f} MB of weights")
     session, streamed = load(path, device, result), streamed_bytes(path, shape)
+    result.streamed_bytes = streamed
 
     def measure(prompt: int, repeats: int) -> tuple[float, float]:
         tokens = np.random.default_rng(0).integers(0, shape.vocabulary, (1, prompt + args.steps))
-        seconds, step, distance = generate(session, tokens, prompt, args.chunk, repeats)
-        result.relative_l2 = float(np.maximum(result.relative_l2, distance))
+        seconds, step, error = generate(session, tokens, prompt, args.chunk, repeats)
+        result.relative_l2 = float(np.maximum(result.relative_l2, error))
         print(
             f"  context {prompt}: prefill {seconds * 1e3:.2f} ms ({prompt / seconds:.0f} tokens/s),",
             f"decode {step:.3f} ms ({1e3 / step:.1f} tokens/s, {streamed / step / 1e6:.0f} GB/s of weights),",
-            f"decode against prefill {distance:.1e}",
-            *([] if distance <= TOLERANCE else ["MISMATCH"]),
+            f"decode against prefill {error:.1e}",
+            *([] if error <= TOLERANCE else ["MISMATCH"]),
         )
         return seconds, step
 
@@ -134,6 +180,9 @@ def benchmark(args: argparse.Namespace, name: str, device: Any, folder: Path) ->
     result.prefill_ms = seconds * 1e3
     if args.long_context:
         result.long_prefill_s, result.long_decode_ms = measure(args.long_context, repeats=1)
+    if args.peer and name.startswith("llama"):
+        compare_with_torch(path, shape, session, args.context, result)
+    result.matches = result.relative_l2 <= TOLERANCE and (result.reference_l2 or 0) <= TOLERANCE
     return result
 
 
@@ -148,6 +197,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--long-context", type=int, default=16384, help="a second one, or 0 (default: 16384)")
     parser.add_argument("--chunk", type=int, default=2048, help="the most tokens in one run (default: 2048)")
     parser.add_argument("--steps", type=int, default=64, help="tokens to decode after each prompt (default: 64)")
+    parser.add_argument("--peer", action="store_true", help="check the Llama shapes against PyTorch, and time it")
     parser.add_argument("--tiny", action="store_true", help="shrink everything, to try the script without a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the measurements here")
     if parser.parse_args().tiny:
@@ -183,7 +233,7 @@ def main() -> int:
         sizes = {key: getattr(args, key) for key in ("layers", "tiny", "context", "long_context", "chunk", "steps")}
         record = {"version": JSON_VERSION, "machine": machine, **sizes}
         args.json.write_text(json.dumps(record | {"results": list(map(dataclasses.asdict, results))}, indent=2) + "\n")
-    return 0 if len(results) == len(args.models) and all(result.relative_l2 <= TOLERANCE for result in results) else 1
+    return 0 if len(results) == len(args.models) and all(result.matches for result in results) else 1
 
 
 if __name__ == "__main__":

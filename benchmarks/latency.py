@@ -29,13 +29,18 @@ import numpy as np  # noqa: E402
 import onnxruntime as ort  # noqa: E402
 import torch  # noqa: E402
 from numpy.typing import NDArray  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from benchmarks.provider import register  # noqa: E402
+from benchmarks.torch_device import DEVICE, capture  # noqa: E402
 from models import manifest  # noqa: E402
 
 JSON_VERSION = 1
 TOLERANCE = 1e-2
-OURS = "hip-ep"
+OURS, DYNAMIC = "hip-ep", "hip-ep, dynamic"
+# Whether each of PyTorch's runners replays a graph, and whether it compiles.
+PEERS = {"eager": (False, False), "graph": (True, False), "compile": (True, True)}
+BATCHES = {"resnet50": [1, 32], "bert": [1, 32], "swin": [1]}
 MODELS = {"resnet50": "resnet50-fp16", "bert": "bert-base-fp16", "swin": "swinv2-t-fp16"}
 TINY: dict[str, dict[str, int]] = {
     "resnet50": {"depth": 18, "size": 32},
@@ -58,6 +63,10 @@ class Measurement:
     median_ms: float
     p90_ms: float
     relative_l2: float
+    matches: bool
+    flops: int
+    # Of a second session, whose kernels are in the cache.
+    warm_open_s: float | None = None
 
 
 def provider_runs(path: Path, inputs: Inputs, device: Any, dynamic: bool) -> list[Run]:
@@ -74,8 +83,7 @@ def provider_runs(path: Path, inputs: Inputs, device: Any, dynamic: bool) -> lis
 
 def torch_runs(module: torch.nn.Module, inputs: Inputs, graph: bool, compiled: bool) -> list[Run]:
     """PyTorch's ways to run: with plain copies of the inputs and, on a GPU, with copies through pinned memory."""
-    where = "cuda" if torch.cuda.is_available() else "cpu"
-    module = copy.deepcopy(module).to(where).to(memory_format=torch.channels_last)
+    module = copy.deepcopy(module).to(DEVICE).to(memory_format=torch.channels_last)
 
     def forward(*tensors: torch.Tensor) -> torch.Tensor:
         return module(*(x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in tensors))
@@ -86,8 +94,8 @@ def torch_runs(module: torch.nn.Module, inputs: Inputs, graph: bool, compiled: b
         importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
     call = torch.compile(forward, dynamic=False) if compiled else forward
     hosts = [torch.from_numpy(array) for array in inputs.values()]
-    resident = [host.to(where, copy=True) for host in hosts]
-    compute = capture(lambda: call(*resident)) if graph else lambda: call(*resident)
+    resident = [host.to(DEVICE, copy=True) for host in hosts]
+    compute = capture(lambda: call(*resident)) if graph and DEVICE == "cuda" else lambda: call(*resident)
 
     def run(stages: list[torch.Tensor] | None) -> Array:
         for position, host in enumerate(hosts):
@@ -95,28 +103,8 @@ def torch_runs(module: torch.nn.Module, inputs: Inputs, graph: bool, compiled: b
         result: Array = compute().cpu().numpy()
         return result
 
-    pinned = [host.pin_memory() for host in hosts] if where == "cuda" else None
+    pinned = [host.pin_memory() for host in hosts] if DEVICE == "cuda" else None
     return [lambda: run(None), lambda: run(pinned)] if pinned else [lambda: run(None)]
-
-
-def capture(compute: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    """Records `compute` as a device graph, after the runs that compile and tune it."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            compute()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = compute()
-
-    # The graph holds the addresses of the weights, so it must keep `compute`, which owns them, alive.
-    def replay(_owner: object = compute) -> torch.Tensor:
-        graph.replay()
-        return output
-
-    return replay
 
 
 def sample(run: Run, seconds: float) -> list[float]:
@@ -145,6 +133,15 @@ def measure(prepare: Callable[[], list[Run]], expected: Array, seconds: float) -
     return first_result, statistics.median(times), times[len(times) * 9 // 10], float(np.max(errors))
 
 
+def count_flops(module: torch.nn.Module, inputs: Inputs) -> int:
+    """The operations in the products and convolutions."""
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(module).float()(
+            *(torch.tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else None) for x in inputs.values())
+        )
+    return int(counter.get_total_flops())
+
+
 def benchmark(args: argparse.Namespace, key: str, device: Any, results: list[Measurement]) -> bool:
     """Measures one model at each batch size, going on after a failure. Returns whether all went well."""
     model = manifest.load()[MODELS[key]]
@@ -156,57 +153,36 @@ def benchmark(args: argparse.Namespace, key: str, device: Any, results: list[Mea
     quiet.add_session_config_entry("session.intra_op.allow_spinning", "0")
     cpu = ort.InferenceSession(str(path), quiet, providers=["CPUExecutionProvider"])
 
-    has_gpu, sound = torch.cuda.is_available(), True
-    for batch in args.batch:
+    sound = True
+    flops = count_flops(network.module, {name: tensor.numpy() for name, tensor in network.inputs(1).items()})
+    for batch in args.batch or ([2] if args.tiny else BATCHES[key]):
         inputs = {name: tensor.numpy() for name, tensor in network.inputs(batch).items()}
         expected = cpu.run(None, inputs)[0].astype(np.float64)
-        runners: list[tuple[str, Callable[..., list[Run]], tuple[Any, ...]]] = [
-            (OURS, provider_runs, (path, inputs, device, args.dynamic))
-        ]
-        if not args.no_torch:
-            runners.append(("eager", torch_runs, (network.module, inputs, False, False)))
-        if has_gpu and not args.no_torch:
-            runners.append(("graph", torch_runs, (network.module, inputs, True, False)))
-        if args.compile:
-            runners.append(("compile", torch_runs, (network.module, inputs, has_gpu, True)))
-        for runner, prepare, arguments in runners:
+        runners = {OURS: functools.partial(provider_runs, path, inputs, device, False)}
+        if key == "bert":
+            runners[DYNAMIC] = functools.partial(provider_runs, path, inputs, device, True)
+        runners |= {peer: functools.partial(torch_runs, network.module, inputs, *PEERS[peer]) for peer in args.peers}
+        for runner, prepare in runners.items():
             try:
-                figures = measure(functools.partial(prepare, *arguments), expected, args.seconds)
+                figures = measure(prepare, expected, args.seconds)
             except Exception:
                 print(f"{model.name} batch {batch} {runner}: FAILED\n{traceback.format_exc(limit=-3)[-1500:]}")
                 sound = False
                 continue
-            result = Measurement(model.name, batch, runner, *figures)
-            matches = result.relative_l2 <= TOLERANCE
+            result = Measurement(model.name, batch, runner, *figures, figures[-1] <= TOLERANCE, flops * batch)
+            if runner == OURS:
+                start = time.perf_counter()
+                session = prepare()
+                result.warm_open_s = time.perf_counter() - start
+                del session
             print(
                 f"{model.name} batch {batch} {runner}: {result.median_ms:.3f} ms (p90 {result.p90_ms:.3f}),",
                 f"first result {result.first_result_s:.2f} s, relative L2 {result.relative_l2:.1e}",
-                *([] if matches else ["MISMATCH"]),
+                *([] if result.matches else ["MISMATCH"]),
             )
             results.append(result)
-            sound &= matches
+            sound &= result.matches
     return sound
-
-
-def print_table(results: list[Measurement]) -> None:
-    """Median milliseconds; beside each of PyTorch's, our speed over its speed."""
-    runners = list(dict.fromkeys(result.runner for result in results))
-    found = {(result.model, result.batch, result.runner): result for result in results}
-    rows = [["Model", "Batch", *(f"{name if name == OURS else 'PyTorch ' + name}, ms" for name in runners)]]
-    for model, batch in dict.fromkeys((result.model, result.batch) for result in results):
-        ours, cells = found.get((model, batch, OURS)), []
-        for result in (found.get((model, batch, runner)) for runner in runners):
-            if result is None or not result.relative_l2 <= TOLERANCE:
-                cells.append("failed" if result is None else "wrong")
-            elif ours is None or result is ours or not ours.relative_l2 <= TOLERANCE:
-                cells.append(f"{result.median_ms:.3f}")
-            else:
-                cells.append(f"{result.median_ms:.3f} ({result.median_ms / ours.median_ms:.2f}x)")
-        rows.append([model, str(batch), *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    for row in rows:
-        print("|", " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)), "|")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -214,12 +190,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--install-dir", type=Path, default=ROOT / "install", help="the installation of hip-ep")
     parser.add_argument("--models-dir", type=Path, default=ROOT / ".deps" / "models", help="where exports are kept")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--batch", nargs="+", type=int, default=[1, 32])
+    parser.add_argument("--batch", nargs="+", type=int, help="default: 1, and but for swin, 32")
     parser.add_argument("--device", choices=["auto", "hip", "cuda", "sim"], help="default: $HIP_EP_DEVICE, else auto")
-    peers = parser.add_mutually_exclusive_group()
-    peers.add_argument("--compile", action="store_true", help="add torch.compile: frozen weights, replayed as a graph")
-    peers.add_argument("--no-torch", action="store_true", help="time the provider alone")
-    parser.add_argument("--dynamic", action="store_true", help="leave our batch size and length dynamic")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["eager", "graph"], help="how to run PyTorch")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each runner (default: 1)")
     parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the script without a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the measurements here")
@@ -245,13 +218,12 @@ def main() -> int:
     about = device.ep_metadata
     peer = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     machine = (
-        f"hip-ep on {about['name']}, compiled for {about['arch']}, through ONNX Runtime {ort.__version__}, "
-        f"{'dynamic' if args.dynamic else 'fixed'} shapes; PyTorch {torch.__version__} on {peer}."
+        f"hip-ep on {about['name']}, compiled for {about['arch']}, through ONNX Runtime {ort.__version__}; "
+        f"PyTorch {torch.__version__} on {peer}."
     )
-    print(f"\n{machine}\nMedians. In brackets, our speed over PyTorch's.")
+    print(machine)
     if about["device"] == "sim":
         print("These are the simulator's times, which say nothing of a GPU's.")
-    print_table(results)
     if args.json:
         record = {"version": JSON_VERSION, "machine": machine, "results": list(map(dataclasses.asdict, results))}
         args.json.write_text(json.dumps(record, indent=2) + "\n")

@@ -36,7 +36,7 @@ enum Command {
     Numeric(test::NumericArgs),
     /// Download or export models into .deps/models
     Models(models::Args),
-    /// Time the installed provider beside PyTorch; further arguments go to benchmarks/latency.py
+    /// Time the installed provider beside PyTorch; further arguments go to benchmarks/run.py
     Bench(run::BenchArgs),
     /// Say what was found on this machine, and how to mend what was not
     Doctor(layout::Dirs),

@@ -53,6 +53,6 @@ pub fn bench(sh: &Shell, args: &BenchArgs) -> Result<()> {
         Some(python) => cmd!(sh, "{python}"),
         None => deps::torch_python(sh)?,
     };
-    let script = python.args(["benchmarks/latency.py", "--install-dir"]).arg(args.dirs.install());
+    let script = python.args(["benchmarks/run.py", "--install-dir"]).arg(args.dirs.install());
     Ok(script.args(&args.script).run()?)
 }

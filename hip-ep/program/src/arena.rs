@@ -1,11 +1,14 @@
 //! Places a segment's temporaries in one block of memory, so that those never alive together share it.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Argument, Buffer, Segment};
 
 /// Every offset is a multiple of this, so that no two temporaries share a cache line.
 const ALIGNMENT: u64 = 256;
+/// How many others a temporary may overlap in time, on average, for the tighter placement to be tried.
+const MOST_NEIGHBOURS: usize = 64;
 
 /// Where each temporary lies.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,8 +41,58 @@ impl Lifetimes {
         Self { events }
     }
 
-    /// Gives each temporary, as it begins, the smallest gap that holds it.
+    /// The most bytes that are alive at once, which no arena can be smaller than.
+    pub fn peak(&self, sizes: &[u64]) -> u64 {
+        let step = |live: &mut u64, &(_, ends, id): &(usize, bool, usize)| {
+            *live = if ends { live.saturating_sub(sizes[id]) } else { live.saturating_add(sizes[id]) };
+            Some(*live)
+        };
+        self.events.iter().scan(0, step).max().unwrap_or(0)
+    }
+
     pub fn place(&self, sizes: &[u64]) -> Arena {
+        let (quick, peak) = (self.in_order(sizes), self.peak(sizes));
+        if quick.bytes == u64::MAX || quick.bytes - quick.bytes / 32 <= peak {
+            return quick;
+        }
+        self.largest_first(sizes).filter(|tight| tight.bytes < quick.bytes).unwrap_or(quick)
+    }
+
+    /// Gives each temporary, from the largest down, the lowest offset that is free for all its life. It gives up
+    /// where so many are alive together that this would take long.
+    fn largest_first(&self, sizes: &[u64]) -> Option<Arena> {
+        let (mut neighbours, mut live) = (vec![Vec::new(); sizes.len()], BTreeSet::new());
+        let (mut order, mut pairs) = (Vec::new(), 0);
+        for &(_, ends, temporary) in &self.events {
+            if ends {
+                live.remove(&temporary);
+                continue;
+            }
+            pairs += live.len();
+            if pairs > MOST_NEIGHBOURS * sizes.len() {
+                return None;
+            }
+            live.iter().for_each(|&other: &usize| neighbours[other].push(temporary));
+            neighbours[temporary].extend(&live);
+            live.insert(temporary);
+            order.push(temporary);
+        }
+        order.sort_by_key(|&temporary| Reverse(sizes[temporary]));
+        let mut ranges = vec![(0, 0); sizes.len()];
+        for temporary in order {
+            let mut taken: Vec<(u64, u64)> = neighbours[temporary].iter().map(|&other| ranges[other]).collect();
+            taken.sort_unstable();
+            let size = sizes[temporary].max(1).next_multiple_of(ALIGNMENT);
+            let offset =
+                taken.into_iter().fold(0, |at, (start, end)| if at + size <= start { at } else { at.max(end) });
+            ranges[temporary] = (offset, offset.checked_add(size).filter(|&end| end < 1 << 48)?);
+        }
+        let bytes = ranges.iter().map(|range| range.1).max()?;
+        Some(Arena { offsets: ranges.into_iter().map(|range| range.0).collect(), bytes })
+    }
+
+    /// Gives each temporary, as it begins, the smallest gap that holds it.
+    fn in_order(&self, sizes: &[u64]) -> Arena {
         let mut arena = Arena { offsets: vec![0; sizes.len()], bytes: 0 };
         let mut gaps = Gaps::default();
         for &(_, ends, temporary) in &self.events {
@@ -116,6 +169,13 @@ mod tests {
         let spans: Vec<_> = (0..100).map(|launch| (launch, launch + 1)).collect();
         assert_eq!(lifetimes(&spans).place(&[1000; 100]).bytes, 2048);
         assert_eq!(lifetimes(&spans).place(&[u64::MAX / 2; 100]).bytes, u64::MAX);
+    }
+
+    #[test]
+    fn a_small_early_temporary_does_not_split_the_arena() {
+        let (lifetimes, sizes) = (lifetimes(&[(0, 0), (0, 1), (1, 2)]), [256, 512, 1024]);
+        assert_eq!((lifetimes.in_order(&sizes).bytes, lifetimes.peak(&sizes)), (1792, 1536));
+        assert_eq!(lifetimes.place(&sizes).bytes, 1536);
     }
 
     #[test]

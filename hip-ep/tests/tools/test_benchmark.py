@@ -1,24 +1,47 @@
-"""benchmarks/latency.py runs from end to end. No time is asserted."""
+"""The benchmarks run from end to end, and the gfx1151 code stays tight. No time is asserted."""
 
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
 from harness import INSTALL, ROOT
 from harness.install import require
 
+pytestmark = pytest.mark.simulator
+
+
+def run(python, script, folder, *flags, **env):
+    command = [python, ROOT / "benchmarks" / script, "--install-dir", INSTALL, "--tiny", "--json", folder / "b.json"]
+    variables = {key: value for key, value in os.environ.items() if key != "HIP_EP_SIM_CHECK"} | env
+    done = subprocess.run([*command, *flags], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout, json.loads((folder / "b.json").read_text())
+
 
 @pytest.mark.full
-@pytest.mark.simulator
 def test_tiny_models_are_checked_and_timed(tmp_path):
     torch = require(ROOT / ".deps/torch", "models")
-    script = [torch / "bin/python", ROOT / "benchmarks/latency.py", "--install-dir", INSTALL]
-    flags = ["--tiny", "--batch", "2", "--seconds", "0", "--json", tmp_path / "b.json"]
-    env = os.environ | {"LD_LIBRARY_PATH": str(torch / "lib")}
-    done = subprocess.run([*script, *flags], env=env, capture_output=True, text=True)
-    assert done.returncode == 0 and "simulator's times" in done.stdout, done.stdout + done.stderr
-    results = json.loads((tmp_path / "b.json").read_text())["results"]
-    assert [result["runner"] for result in results] == ["hip-ep", "eager"] * 3
-    assert all(0 < result["relative_l2"] <= 1e-2 for result in results)
+    flags = ["--parts", "encoders", "decoders"]
+    output, record = run(torch / "bin/python", "run.py", tmp_path, *flags, LD_LIBRARY_PATH=str(torch / "lib"))
+    assert "simulator's times" in output and "| llama-3.1-8b, decode at 16 |" in output
+    assert [result["runner"] for result in record["encoders"]["results"]].count("hip-ep") == 3
+    assert all(0 < result["relative_l2"] <= 1e-2 for result in record["encoders"]["results"])
+    assert [0 < result["reference_l2"] <= 1e-2 for result in record["decoders"]["results"]] == [True, True]
+
+
+def test_the_gfx1151_code_is_tight(tmp_path):
+    _, record = run(sys.executable, "counters.py", tmp_path)
+    for loop, most in zip(record["main_loops"], [3, 3, 6], strict=True):
+        assert loop["Other instructions per WMMA"] <= most and loop["LDS conflicts"] == 0
+        assert loop["Share of WMMAs under loads"] == 1
+    for projection in record["projections"]:
+        assert projection["Workgroups"] >= 80 and projection["Dot instructions per weight"] >= 0.5
+        assert projection["Loads per 16 bytes of weights and their scale"] == 2
+        assert projection["Reads of each weight"] == 1
+    (layer,) = record["layers"]
+    assert layer["Launches per layer"] <= 7 and layer["Reads of each filled cache entry"] == 1
+    assert [model["With spills or scratch"] for model in record["models"]] == [0, 0]
+    assert all(model["Arena over the peak of live tensors"] <= 1.1 for model in record["models"])

@@ -38,6 +38,8 @@ struct Target {
     /// Whether the artifact holds its code objects.
     has_code: bool,
     arena_bytes: u64,
+    /// The most bytes of intermediate tensors that are alive at once.
+    live_bytes: u64,
     /// Those of one run, with each loop's counted once.
     launches: usize,
     kernels: Vec<Kernel>,
@@ -149,7 +151,8 @@ impl Target {
         Ok(Target {
             arch: arch.to_owned(),
             has_code: build.code.is_some(),
-            arena_bytes: arena_bytes(program, &shapes),
+            arena_bytes: most_bytes(program, &shapes, |lifetimes, sizes| lifetimes.place(sizes).bytes),
+            live_bytes: most_bytes(program, &shapes, Lifetimes::peak),
             launches: launches.len(),
             kernels,
             prelude: args.source.then(|| program.prelude.clone()),
@@ -157,15 +160,15 @@ impl Target {
     }
 }
 
-/// The arena for these input shapes. A size that only a run can tell counts as 1.
-fn arena_bytes(program: &Program, shapes: &[Vec<i64>]) -> u64 {
+/// The most that any segment takes, by `measure`, for these input shapes. A size that only a run can tell counts as 1.
+fn most_bytes(program: &Program, shapes: &[Vec<i64>], measure: fn(&Lifetimes, &[u64]) -> u64) -> u64 {
     let mut symbols = vec![1; program.symbol_count as usize];
     for (size, &value) in program.inputs.iter().zip(shapes).flat_map(|(port, shape)| port.ty.shape.iter().zip(shape)) {
         size.as_symbol().into_iter().for_each(|symbol| symbols[symbol.id as usize] = value);
     }
     let bytes = |segment: &Segment, symbols: &[i64]| {
         let sizes: Vec<u64> = segment.temporaries.iter().map(|size| size.eval(symbols).max(0) as u64).collect();
-        Lifetimes::new(segment).place(&sizes).bytes
+        measure(&Lifetimes::new(segment), &sizes)
     };
     let mut largest = 0;
     for step in program.all_steps() {

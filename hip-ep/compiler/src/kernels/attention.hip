@@ -113,8 +113,9 @@ DEVICE void attend(Index groups, Index parts, Index rows, Index keys, FetchQ fet
 
   u32 current = Q_BYTES, vacant = Q_BYTES + (STAGES - 1) * STAGE_BYTES;
   if (low < high) {
-    q.start(shared, 0), start(shared + current, low);
-    q.finish(shared), complete(shared + current);
+    start(shared + current, low);
+    q.bring(shared), close_copies();
+    complete(shared + current);
   }
   _Pragma("unroll 1") for (Index base = low; base < high; base += KEYS) {
     await_copies<0>();

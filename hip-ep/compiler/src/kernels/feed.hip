@@ -35,6 +35,14 @@ template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typ
   }
 
   DEVICE void finish(char* tile) { LANES(EACH) finish_copy((decltype(fetch(0, 0, 0, 0))*)nullptr, held[l], place(tile, l)); }
+
+  // Brings the only step of an operand. If its rows fit one turn, the others are cleared and not fetched.
+  DEVICE void bring(char* tile) {
+    if (EACH == 1 || last_row - first_row >= THREADS / CHUNKS) return start(tile, 0), finish(tile);
+    start_copy(fetch(g, least<Index>(first_row + row(0), last_row), 0, chunk(0)), held[0], place(tile, 0));
+    LANES(EACH - 1) *(Chunk*)place(tile, l + 1) = Chunk{};
+    finish_copy((decltype(fetch(0, 0, 0, 0))*)nullptr, held[0], place(tile, 0));
+  }
 };
 
 // Hands each WIDTH neighbouring sums of a finished tile to `finish`.
