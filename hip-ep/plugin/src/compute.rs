@@ -48,24 +48,21 @@ impl Compute {
     unsafe fn run(&self, context: *mut OrtKernelContext) -> Result<()> {
         let started = self.monitor.as_ref().map(|monitor| (monitor, Instant::now()));
         let device = self.executable.device();
-        let mut sizes = Vec::with_capacity(4 * self.inputs.len());
-        let mut found = Vec::with_capacity(self.inputs.len());
+        let mut inputs = Vec::with_capacity(self.inputs.len());
         for (&position, port) in self.inputs.iter().zip(self.executable.inputs()) {
             // SAFETY: the context holds the inputs until the run ends.
             let tensor = unsafe { Tensor::new(get!(KernelContext_GetInput(context, position))?) }?;
-            let start = sizes.len();
-            let dtype =
-                tensor.describe(&mut sizes)?.ok_or_else(|| format!("input '{}' has an unsupported type", port.name))?;
-            let bytes = byte_size(dtype, &sizes[start..]);
+            let (Some(dtype), shape) = tensor.describe()? else {
+                return Err(format!("input '{}' has an unsupported type", port.name).into());
+            };
+            let bytes = byte_size(dtype, shape);
             let place = match locate(tensor, bytes, device, port)? {
                 (address, true) => Place::Device(address as Address),
                 // SAFETY: the tensor is in host memory, and has this size.
                 (address, false) => Place::Host(unsafe { slice(address, bytes) }),
             };
-            found.push((dtype, start..sizes.len(), place));
+            inputs.push(Input { dtype, shape, place });
         }
-        let inputs: Vec<_> =
-            found.into_iter().map(|(dtype, range, place)| Input { dtype, shape: &sizes[range], place }).collect();
         let mut outputs = ContextOutputs { compute: self, context, on_host: Vec::new() };
         let report = self.executable.run(&inputs, &mut outputs, self.mode)?;
         if let Some((monitor, start)) = started {

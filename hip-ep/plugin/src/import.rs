@@ -186,10 +186,12 @@ impl<'g> Importer<'g> {
         {
             return Ok((declared, Data::File { path: folder.join(file), offset, length }));
         }
-        let (tensor, mut shape) = (value.initializer()?, Vec::new());
-        let dtype = tensor.describe(&mut shape)?.ok_or("an initializer's type differs from its declaration")?;
+        let tensor = value.initializer()?;
+        let (Some(dtype), shape) = tensor.describe()? else {
+            return Err("an initializer's type differs from its declaration".into());
+        };
         let bytes = Lent(tensor.address()? as usize, tensor.byte_size()?);
-        Ok((TensorType::fixed(dtype, &shape).into(), Data::Bytes(Blob::new(bytes))))
+        Ok((TensorType::fixed(dtype, shape).into(), Data::Bytes(Blob::new(bytes))))
     }
 }
 

@@ -7,6 +7,7 @@ use hip_ep_program::Buffer;
 
 use crate::queue::Queue;
 use crate::segment::{Entry, Pointer, Schedule};
+use crate::sizes::Values;
 use crate::{Executable, Mode, Report, Result, Timing};
 
 const STAGING_BYTES: usize = 1 << 20;
@@ -18,16 +19,16 @@ pub struct Lane {
     pub queue: Queue,
     /// Grows to the largest need so far. It also lends empty tensors an address.
     arena: Memory,
-    /// The input symbols of the last run that passed the program's opening checks, and all symbols after them.
-    pub checked: Option<(Vec<i64>, Vec<i64>)>,
+    /// The symbols' count of changes when a run last passed the program's opening.
+    pub opened_at: Option<u64>,
 }
 
 #[derive(Default)]
 struct SegmentState {
     /// Most recently used first.
     plans: Vec<Plan>,
-    /// The symbols and aliases that the first plan and the block's sizes are for.
-    evaluated_for: Option<Vec<i64>>,
+    /// The symbols' count of changes that the first plan and the block's sizes are for.
+    evaluated_at: Option<u64>,
     block: Vec<[u8; 8]>,
     /// What the device's copy of the block holds.
     uploaded: Vec<[u8; 8]>,
@@ -55,12 +56,10 @@ impl Ready {
     }
 }
 
-/// A segment to launch, and the state of the run that wants it.
+/// A segment to launch, and how.
 pub struct Request<'a> {
     pub executable: &'a Executable,
     pub segment: usize,
-    pub symbols: &'a [i64],
-    pub address_of: &'a dyn Fn(Buffer) -> Address,
     pub mode: Mode,
 }
 
@@ -70,7 +69,7 @@ impl Lane {
             segments: executable.schedules.iter().map(|_| SegmentState::default()).collect(),
             queue: Queue::new(executable.device(), STAGING_BYTES)?,
             arena: executable.device().allocate(Space::Device, 0)?,
-            checked: None,
+            opened_at: None,
         })
     }
 
@@ -79,16 +78,23 @@ impl Lane {
         self.queue.fault_flag() + 128
     }
 
-    pub fn launch(&mut self, request: &Request<'_>, report: &mut Report) -> Result<()> {
+    pub fn launch(
+        &mut self,
+        request: &Request<'_>,
+        values: &mut Values<'_>,
+        address_of: impl Fn(Buffer) -> Address,
+        report: &mut Report,
+    ) -> Result<()> {
         let (executable, schedule) = (request.executable, &request.executable.schedules[request.segment]);
         if schedule.entries.is_empty() {
             return Ok(());
         }
-        self.select_plan(request, schedule)?;
+        let aliased = schedule.pairs.iter().map(|&[a, b]| i64::from(address_of(a) == address_of(b)));
+        self.select_plan(request, schedule, values, aliased)?;
 
         let state = &mut self.segments[request.segment];
         for &(word, buffer) in &schedule.addresses {
-            state.block[word] = (request.address_of)(buffer).to_le_bytes();
+            state.block[word] = address_of(buffer).to_le_bytes();
         }
         if let Some(device_block) = state.device_block.as_ref().filter(|_| state.block != state.uploaded) {
             self.queue.upload(device_block.address(), state.block.as_flattened())?;
@@ -97,7 +103,7 @@ impl Lane {
 
         let (plan, stream) = (&mut state.plans[0], &mut self.queue.stream);
         if request.mode == Mode::Profile {
-            return profile(request, schedule, plan, stream, report);
+            return profile(executable, schedule, plan, values.symbols(), stream, report);
         }
         let launch_all =
             |stream: &mut Stream| plan.launches.iter().try_for_each(|ready| ready.launch(executable, stream));
@@ -123,24 +129,28 @@ impl Lane {
     }
 
     /// Brings the plan for the current symbols to the front, and the block's sizes up to date.
-    fn select_plan(&mut self, request: &Request<'_>, schedule: &Schedule) -> Result<()> {
+    fn select_plan(
+        &mut self,
+        request: &Request<'_>,
+        schedule: &Schedule,
+        values: &mut Values<'_>,
+        aliased: impl Iterator<Item = i64> + Clone,
+    ) -> Result<()> {
         let state = &mut self.segments[request.segment];
-        let aliased =
-            || schedule.pairs.iter().map(|&[a, b]| i64::from((request.address_of)(a) == (request.address_of)(b)));
-        let current =
-            || schedule.symbols.iter().map(|&id| request.symbols.get(id).copied().unwrap_or(0)).chain(aliased());
-        if state.evaluated_for.as_ref().is_some_and(|values| current().eq(values.iter().copied())) {
+        if state.evaluated_at == Some(values.changes())
+            && aliased.clone().eq(schedule.aliased(&state.plans[0].key).iter().copied())
+        {
             return Ok(());
         }
-        state.evaluated_for = None;
+        state.evaluated_at = None;
         state.block.resize(schedule.block_words, [0; 8]);
-        let mut key = schedule.evaluate(request.symbols, &mut state.block);
-        key.extend(aliased());
+        let mut key = schedule.evaluate(values, &mut state.block);
+        key.extend(aliased);
         match state.plans.iter().position(|plan| plan.key == key) {
             Some(position) => state.plans[..=position].rotate_right(1),
             None => self.add_plan(request, schedule, key)?,
         }
-        self.segments[request.segment].evaluated_for = Some(current().collect());
+        self.segments[request.segment].evaluated_at = Some(values.changes());
         Ok(())
     }
 
@@ -153,7 +163,7 @@ impl Lane {
             self.queue.finish()?;
             for state in &mut self.segments {
                 state.plans.clear();
-                state.evaluated_for = None;
+                state.evaluated_at = None;
             }
             self.arena = device.allocate(Space::Device, 0)?;
             self.arena = device.allocate(Space::Device, arena.bytes as usize)?;
@@ -176,7 +186,7 @@ impl Lane {
             Pointer::Fault => self.queue.fault_flag(),
         };
         let mut launches = Vec::new();
-        let aliased = &key[key.len() - schedule.pairs.len()..];
+        let aliased = schedule.aliased(&key);
         for (entry, Entry { choices, unless_same, .. }) in schedule.entries.iter().enumerate() {
             if unless_same.is_some_and(|pair| aliased[pair] != 0) {
                 continue;
@@ -195,13 +205,13 @@ impl Lane {
 
 /// Launches a plan with an event around each kernel, and waits for it.
 fn profile(
-    request: &Request<'_>,
+    executable: &Executable,
     schedule: &Schedule,
     plan: &Plan,
+    symbols: &[i64],
     stream: &mut Stream,
     report: &mut Report,
 ) -> Result<()> {
-    let executable = request.executable;
     let events =
         (0..=plan.launches.len()).map(|_| executable.device().event()).collect::<hip_ep_device::Result<Vec<_>>>()?;
     let mut host_times = Vec::new();
@@ -219,8 +229,8 @@ fn profile(
         report.timings.push(Timing {
             kernel: executable.kernels[ready.kernel].name.clone(),
             nodes: entry.nodes.clone(),
-            flops: entry.flops.eval(request.symbols).max(0) as u64,
-            bytes: entry.bytes.eval(request.symbols).max(0) as u64,
+            flops: entry.flops.eval(symbols).max(0) as u64,
+            bytes: entry.bytes.eval(symbols).max(0) as u64,
             device: Duration::try_from_secs_f32(seconds).unwrap_or_default(),
             host,
         });

@@ -6,10 +6,13 @@
 
 #![forbid(unsafe_code)]
 
+mod action;
+mod inputs;
 mod lane;
 mod queue;
 mod run;
 mod segment;
+mod sizes;
 mod weights;
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -20,9 +23,12 @@ use hip_ep_device::{Address, Buffer, Device, Function, Geometry};
 use hip_ep_ir::DType;
 use hip_ep_program::{KernelSource, Port, Program, Target};
 
+use action::Action;
+use inputs::Signature;
 use lane::Lane;
-use run::{Action, Run};
+use run::Run;
 use segment::Schedule;
+use sizes::{Formulas, Size, State};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -145,11 +151,14 @@ const MAX_IDLE_LANES: usize = 16;
 /// A program on a device, ready to run from any number of threads.
 pub struct Executable {
     // Recorded graphs name kernels and constants, so they go first.
-    idle: Mutex<Vec<Lane>>,
-    inputs: Vec<Port>,
+    idle: Mutex<Vec<(Lane, State)>>,
+    signature: Signature,
     outputs: Vec<Port>,
-    symbol_count: usize,
+    output_shapes: Vec<Vec<Size>>,
+    formulas: Formulas,
     held_count: usize,
+    /// The first steps, which depend on the inputs' shapes alone.
+    opening: Vec<Action>,
     actions: Vec<Action>,
     schedules: Vec<Schedule>,
     kernels: Vec<Kernel>,
@@ -202,14 +211,20 @@ impl Executable {
         let kernels = kernels.collect::<Result<Vec<_>>>()?;
         let constants = weights::load(device, &program, &kernels)?;
         device.trim();
-        let mut schedules = Vec::new();
+        let (mut formulas, mut schedules) = (Formulas::new(program.symbol_count), Vec::new());
+        let mut opening = Action::from_steps(program.steps, &mut formulas, &mut schedules);
+        let is_opening = |action: &&Action| matches!(action, Action::Check { .. } | Action::Bind(_));
+        let actions = opening.split_off(opening.iter().take_while(is_opening).count());
+        let shape = |port: &Port| port.ty.shape.iter().map(|size| formulas.add(size)).collect();
         Ok(Executable {
             idle: Mutex::default(),
-            inputs: program.inputs,
+            signature: Signature::new(program.inputs),
+            output_shapes: program.outputs.iter().map(shape).collect(),
             outputs: program.outputs,
-            symbol_count: program.symbol_count as usize,
             held_count: program.held_count,
-            actions: Action::from_steps(program.steps, &mut schedules),
+            opening,
+            actions,
+            formulas,
             schedules,
             kernels,
             constants,
@@ -222,7 +237,7 @@ impl Executable {
     }
 
     pub fn inputs(&self) -> &[Port] {
-        &self.inputs
+        &self.signature.ports
     }
 
     pub fn outputs(&self) -> &[Port] {
@@ -233,7 +248,7 @@ impl Executable {
     pub fn run(&self, inputs: &[Input<'_>], outputs: &mut dyn Outputs, mode: Mode) -> Result<Report> {
         let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         let lane = idle().pop();
-        let mut lane = lane.map_or_else(|| Lane::new(self), Ok)?;
+        let mut lane = lane.map_or_else(|| Lane::new(self).map(|lane| (lane, self.formulas.start())), Ok)?;
         let result = Run::new(self, &mut lane, inputs, outputs, mode).complete();
         // After a driver's error, what the lane believes of the device may be wrong.
         if !matches!(result, Err(Error::Device(_))) {

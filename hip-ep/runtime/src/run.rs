@@ -1,84 +1,20 @@
 //! One run: binds the inputs, follows the program's steps, and delivers the outputs.
 
-use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use hip_ep_device::{Address, Buffer as Memory};
 use hip_ep_ir::{DType, Expr, Scalar, Symbol};
-use hip_ep_program::{Allocation, Buffer, Port, Step};
+use hip_ep_program::Buffer;
 
+use crate::action::Action;
+use crate::inputs::Occupied;
 use crate::lane::{Lane, Request};
-use crate::segment::Schedule;
+use crate::segment::Allocation;
+use crate::sizes::{State, Values};
 use crate::{Error, Executable, Input, Mode, Outputs, Place, Report, Result, byte_size};
 
 /// Kernels assume this of every buffer.
 const ALIGNMENT: u64 = 16;
-
-/// A [`Step`] whose segments have been analysed.
-pub enum Action {
-    Check {
-        condition: Expr,
-        message: String,
-        values: Vec<Expr>,
-    },
-    /// A position in the executable's schedules.
-    Run(usize),
-    Read {
-        buffer: Buffer,
-        dtype: DType,
-        symbols: Vec<Symbol>,
-    },
-    Bind(Vec<(Symbol, Expr)>),
-    /// With the position in its stream.
-    Draw(Symbol, AtomicU64),
-    Move(Vec<(usize, Buffer)>),
-    Release(Vec<usize>),
-    If {
-        condition: Expr,
-        then: Vec<Action>,
-        otherwise: Vec<Action>,
-    },
-    While {
-        condition: Expr,
-        body: Vec<Action>,
-    },
-}
-
-impl Action {
-    pub fn from_steps(steps: Vec<Step>, schedules: &mut Vec<Schedule>) -> Vec<Action> {
-        let action = |step| match step {
-            Step::Check { condition, message, values } => Action::Check { condition, message, values },
-            Step::Run(segment) => {
-                schedules.push(Schedule::new(segment));
-                Action::Run(schedules.len() - 1)
-            }
-            Step::Read { buffer, dtype, symbols } => Action::Read { buffer, dtype, symbols },
-            Step::Bind(bindings) => Action::Bind(bindings),
-            Step::Draw { symbol, seed } => {
-                let start = seed.map_or_else(|| RandomState::new().hash_one(0), |seed| scrambled(seed as u64));
-                Action::Draw(symbol, start.into())
-            }
-            Step::Move(moves) => Action::Move(moves),
-            Step::Release(slots) => Action::Release(slots),
-            Step::If { condition, then, otherwise } => Action::If {
-                condition,
-                then: Action::from_steps(then, schedules),
-                otherwise: Action::from_steps(otherwise, schedules),
-            },
-            Step::While { condition, body } => Action::While { condition, body: Action::from_steps(body, schedules) },
-        };
-        steps.into_iter().map(action).collect()
-    }
-}
-
-/// The SplitMix64 generator's number at a position.
-fn scrambled(position: u64) -> u64 {
-    let x = position.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ x >> 31
-}
 
 /// The memory behind an input, an output or a held slot.
 #[derive(Clone, Default)]
@@ -102,7 +38,10 @@ pub struct Run<'a> {
     inputs: &'a [Input<'a>],
     sink: &'a mut dyn Outputs,
     mode: Mode,
-    symbols: Vec<i64>,
+    values: Values<'a>,
+    occupied: Occupied,
+    /// Room for one output's shape.
+    shape: Vec<i64>,
     /// The inputs, then the outputs, then the held slots.
     slots: Vec<Slot>,
     deliveries: Vec<Delivery>,
@@ -113,8 +52,8 @@ pub struct Run<'a> {
 fn position(executable: &Executable, buffer: Buffer) -> usize {
     match buffer {
         Buffer::Input(index) => index,
-        Buffer::Output(index) => executable.inputs.len() + index,
-        Buffer::Held(index) => executable.inputs.len() + executable.outputs.len() + index,
+        Buffer::Output(index) => executable.inputs().len() + index,
+        Buffer::Held(index) => executable.inputs().len() + executable.outputs.len() + index,
         Buffer::Constant(_) | Buffer::Temporary(_) => unreachable!("only indirect buffers have slots"),
     }
 }
@@ -122,7 +61,7 @@ fn position(executable: &Executable, buffer: Buffer) -> usize {
 impl<'a> Run<'a> {
     pub fn new(
         executable: &'a Executable,
-        lane: &'a mut Lane,
+        (lane, state): &'a mut (Lane, State),
         inputs: &'a [Input<'a>],
         sink: &'a mut dyn Outputs,
         mode: Mode,
@@ -134,7 +73,9 @@ impl<'a> Run<'a> {
             inputs,
             sink,
             mode,
-            symbols: Vec::new(),
+            values: Values { formulas: &executable.formulas, state },
+            occupied: Occupied::new(inputs),
+            shape: Vec::new(),
             slots,
             deliveries: Vec::new(),
             report: Report::default(),
@@ -151,20 +92,14 @@ impl<'a> Run<'a> {
     }
 
     fn queue_all(&mut self) -> Result<()> {
-        let (actions, inputs) = (&self.executable.actions, self.inputs);
-        let opening = actions.iter().take_while(|action| matches!(action, Action::Check { .. } | Action::Bind(_)));
-        let (opening, rest) = actions.split_at(opening.count());
-        let bound = bind_symbols(self.executable, inputs)?;
-        match &self.lane.checked {
-            Some((before, after)) if *before == bound => self.symbols.clone_from(after),
-            _ => {
-                self.symbols.clone_from(&bound);
-                self.follow(opening)?;
-                self.lane.checked = Some((bound, self.symbols.clone()));
-            }
+        let (executable, inputs) = (self.executable, self.inputs);
+        executable.signature.bind(inputs, &mut self.values)?;
+        if self.lane.opened_at != Some(self.values.changes()) {
+            self.follow(&executable.opening)?;
+            self.lane.opened_at = Some(self.values.changes());
         }
         inputs.iter().enumerate().try_for_each(|(index, input)| self.place_input(index, input))?;
-        self.follow(rest)?;
+        self.follow(&executable.actions)?;
 
         for Delivery { index, bytes, to } in std::mem::take(&mut self.deliveries) {
             let from = self.slot(Buffer::Output(index)).address;
@@ -180,7 +115,7 @@ impl<'a> Run<'a> {
         let (buffer, bytes) = (Buffer::Input(index), byte_size(input.dtype, input.shape));
         match input.place {
             Place::Host(data) if data.len() != bytes => {
-                let (name, given) = (&self.executable.inputs[index].name, data.len());
+                let (name, given) = (&self.executable.inputs()[index].name, data.len());
                 return Err(Error::Input(format!("input '{name}' holds {given} bytes, but its shape needs {bytes}")));
             }
             _ if bytes == 0 => self.borrow(buffer, self.lane.placeholder()),
@@ -201,33 +136,31 @@ impl<'a> Run<'a> {
         for action in actions {
             match action {
                 Action::Check { condition, message, values } => {
-                    if condition.eval(&self.symbols) == 0 {
+                    if self.values.get(*condition) == 0 {
+                        let symbols = self.values.symbols();
                         let fill =
-                            |text: String, value: &Expr| text.replacen("{}", &value.eval(&self.symbols).to_string(), 1);
+                            |text: String, value: &Expr| text.replacen("{}", &value.eval(symbols).to_string(), 1);
                         return Err(Error::Input(values.iter().fold(message.clone(), fill)));
                     }
                 }
                 Action::Run(segment) => self.launch(*segment)?,
                 Action::Read { buffer, dtype, symbols } => self.read(*buffer, *dtype, symbols)?,
                 Action::Bind(bindings) => {
-                    let values: Vec<i64> = bindings.iter().map(|(_, value)| value.eval(&self.symbols)).collect();
-                    for ((symbol, _), value) in bindings.iter().zip(values) {
-                        self.symbols[symbol.id as usize] = value;
-                    }
+                    let values: Vec<i64> = bindings.iter().map(|&(_, value)| self.values.get(value)).collect();
+                    bindings.iter().zip(values).for_each(|(&(symbol, _), value)| self.values.set(symbol, value));
                 }
-                Action::Draw(symbol, position) => {
-                    self.symbols[symbol.id as usize] = scrambled(position.fetch_add(1, Ordering::Relaxed)) as i64;
-                }
+                Action::Draw(symbol, draws) => self.values.set(*symbol, draws.next()),
                 Action::Move(moves) => {
                     let sources: Vec<Slot> = moves.iter().map(|&(_, source)| self.slot(source)).collect();
                     moves.iter().zip(sources).for_each(|(&(slot, _), source)| self.replace(Buffer::Held(slot), source));
                 }
                 Action::Release(slots) => slots.iter().for_each(|&slot| self.borrow(Buffer::Held(slot), 0)),
                 Action::If { condition, then, otherwise } => {
-                    self.follow(if condition.eval(&self.symbols) != 0 { then } else { otherwise })?;
+                    let holds = self.values.get(*condition) != 0;
+                    self.follow(if holds { then } else { otherwise })?;
                 }
                 Action::While { condition, body } => {
-                    while condition.eval(&self.symbols) != 0 {
+                    while self.values.get(*condition) != 0 {
                         self.follow(body)?;
                     }
                 }
@@ -238,43 +171,35 @@ impl<'a> Run<'a> {
 
     fn launch(&mut self, segment: usize) -> Result<()> {
         let executable = self.executable;
-        for Allocation { buffer, bytes } in &executable.schedules[segment].allocations {
-            match *buffer {
-                Buffer::Output(index) => self.allocate_output(index, &executable.schedules[segment].pairs)?,
-                held => {
+        for allocation in &executable.schedules[segment].allocations {
+            match *allocation {
+                Allocation::Output { index, ref in_place } => self.allocate_output(index, in_place)?,
+                Allocation::Held { slot, bytes } => {
                     let overflow = |_| Error::Input("the inputs give a tensor an impossible size".into());
-                    self.allocate(held, usize::try_from(bytes.eval(&self.symbols)).map_err(overflow)?)?;
+                    let bytes = usize::try_from(self.values.get(bytes)).map_err(overflow)?;
+                    self.allocate(Buffer::Held(slot), bytes)?;
                 }
             }
         }
-        let address_of = &|buffer| self.slots[position(executable, buffer)].address;
-        let request = Request { executable, segment, symbols: &self.symbols, address_of, mode: self.mode };
-        self.lane.launch(&request, &mut self.report)
+        let address_of = |buffer| self.slots[position(executable, buffer)].address;
+        let request = Request { executable, segment, mode: self.mode };
+        self.lane.launch(&request, &mut self.values, address_of, &mut self.report)
     }
 
-    /// `in_place` lists the inputs and outputs that may be one buffer.
-    fn allocate_output(&mut self, index: usize, in_place: &[[Buffer; 2]]) -> Result<()> {
-        let (buffer, port) = (Buffer::Output(index), &self.executable.outputs[index]);
-        let shape: Vec<i64> = port.ty.shape.iter().map(|size| size.eval(&self.symbols)).collect();
+    /// `in_place` lists the inputs that may be the same buffer.
+    fn allocate_output(&mut self, index: usize, in_place: &[usize]) -> Result<()> {
+        let (buffer, port, shape) = (Buffer::Output(index), &self.executable.outputs[index], &mut self.shape);
+        shape.clear();
+        shape.extend(self.executable.output_shapes[index].iter().map(|&size| self.values.get(size)));
         if shape.iter().any(|&size| size < 0) {
             return Err(Error::Input(format!("the inputs give output '{}' the shape {shape:?}", port.name)));
         }
-        let bytes = byte_size(port.ty.dtype, &shape);
-        // Kernels may read an input after they have begun to write an output, so one that the host has laid over
-        // an input is delivered when they are done.
-        let inputs = self.inputs;
-        let overwrites = |to: Address| {
-            inputs.iter().enumerate().any(|(position, input)| match input.place {
-                Place::Device(from) if from == to && in_place.contains(&[Buffer::Input(position), buffer]) => false,
-                Place::Device(from) => {
-                    from < to + bytes as u64 && to < from + byte_size(input.dtype, input.shape) as u64
-                }
-                Place::Host(_) => false,
-            })
-        };
-        match self.sink.allocate(index, port, &shape)? {
+        let bytes = byte_size(port.ty.dtype, shape);
+        match self.sink.allocate(index, port, shape)? {
             _ if bytes == 0 => self.borrow(buffer, self.lane.placeholder()),
-            Some(address) if address % ALIGNMENT == 0 && !overwrites(address) => self.borrow(buffer, address),
+            // Kernels may read an input after they have begun to write an output, so one that the host has laid over
+            // an input is delivered when they are done.
+            Some(to) if to % ALIGNMENT == 0 && !self.occupied.overlaps(to, bytes, in_place) => self.borrow(buffer, to),
             to => {
                 self.allocate(buffer, bytes)?;
                 self.deliveries.push(Delivery { index, bytes, to });
@@ -299,7 +224,7 @@ impl<'a> Run<'a> {
             if value < 0 && !symbol.signed {
                 return Err(Error::Input(format!("a size computed from the inputs is negative: {value}")));
             }
-            self.symbols[symbol.id as usize] = value;
+            self.values.set(*symbol, value);
         }
         Ok(())
     }
@@ -329,39 +254,4 @@ impl<'a> Run<'a> {
         self.replace(buffer, Slot { address, owner: Some(Rc::new(memory)) });
         Ok(address)
     }
-}
-
-/// Checks the inputs against their ports, and gives every symbol's value: a size, or zero if a step binds it.
-fn bind_symbols(executable: &Executable, inputs: &[Input<'_>]) -> Result<Vec<i64>> {
-    const UNBOUND: i64 = -1;
-    let ports = &executable.inputs;
-    if inputs.len() != ports.len() {
-        return Err(Error::Input(format!("the model takes {} inputs, not {}", ports.len(), inputs.len())));
-    }
-    let mut symbols = vec![UNBOUND; executable.symbol_count];
-    for (Port { name, ty }, Input { dtype, shape, .. }) in ports.iter().zip(inputs) {
-        if *dtype != ty.dtype || shape.len() != ty.rank() || shape.iter().any(|&size| size < 0) {
-            let wanted = format!("{} with {} dimensions", ty.dtype, ty.rank());
-            return Err(Error::Input(format!("input '{name}' is {dtype} {shape:?}, but must be {wanted}")));
-        }
-        for (axis, (declared, &size)) in ty.shape.iter().zip(*shape).enumerate() {
-            if let Some(symbol) = declared.as_symbol().filter(|symbol| symbols[symbol.id as usize] == UNBOUND) {
-                symbols[symbol.id as usize] = size;
-            } else if declared.eval(&symbols) != size {
-                let (wanted, why) = (declared.eval(&symbols), origin(ports, declared));
-                let message =
-                    format!("input '{name}' has shape {shape:?}, but its dimension {axis} must be {wanted}{why}");
-                return Err(Error::Input(message));
-            }
-        }
-    }
-    symbols.iter_mut().for_each(|value| *value = (*value).max(0));
-    Ok(symbols)
-}
-
-/// Says which input fixed a symbolic size.
-fn origin(ports: &[Port], size: &Expr) -> String {
-    let first = ports.iter().find_map(|port| Some((port, port.ty.shape.iter().position(|other| other == size)?)));
-    let first = first.filter(|_| size.as_const().is_none());
-    first.map(|(port, axis)| format!(", as dimension {axis} of '{}' is", port.name)).unwrap_or_default()
 }

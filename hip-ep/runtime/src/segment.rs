@@ -1,4 +1,4 @@
-//! A segment, analysed once so that each run evaluates every distinct expression at most once.
+//! A segment, analysed once for all runs.
 //!
 //! Its sizes fall in two groups. Those that kernels read go in the *parameter block*, with the addresses that change.
 //! Those that decide the launches themselves (variants, grids, the arena's layout) are rounded up to buckets and form
@@ -8,7 +8,9 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 use hip_ep_ir::Expr;
-use hip_ep_program::{Allocation, Argument, Buffer, Launch, Lifetimes, Segment};
+use hip_ep_program::{self as program, Argument, Buffer, Launch, Lifetimes, Segment};
+
+use crate::sizes::{Formulas, Size, Values};
 
 /// How an expression enters the key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -80,6 +82,18 @@ pub struct Entry {
     pub bytes: Expr,
 }
 
+pub enum Allocation {
+    /// With the inputs that the caller may bind to the same memory.
+    Output {
+        index: usize,
+        in_place: Vec<usize>,
+    },
+    Held {
+        slot: usize,
+        bytes: Size,
+    },
+}
+
 pub struct Schedule {
     pub allocations: Vec<Allocation>,
     pub entries: Vec<Entry>,
@@ -90,12 +104,9 @@ pub struct Schedule {
     pub block_words: usize,
     /// Buffers that the caller may alias. Whether each pair does is appended to the key.
     pub pairs: Vec<[Buffer; 2]>,
-    /// The numbers of the symbols that the key and the sizes depend on.
-    pub symbols: Vec<usize>,
-    expressions: Vec<Expr>,
-    /// The words of the parameter block that hold a size, and which expression's.
-    sizes: Vec<(usize, usize)>,
-    key: Vec<(Role, usize)>,
+    /// The words of the parameter block that hold a size, and which.
+    sizes: Vec<(usize, Size)>,
+    key: Vec<(Role, Size)>,
 }
 
 /// Numbers things in order of first appearance.
@@ -117,21 +128,21 @@ impl<T: Clone + Eq + Hash> Interner<T> {
     }
 }
 
-struct Analysis {
-    expressions: Interner<Expr>,
-    key: Interner<(Role, usize)>,
+struct Analysis<'a> {
+    formulas: &'a mut Formulas,
+    key: Interner<(Role, Size)>,
     pairs: Interner<[Buffer; 2]>,
     /// Where each distinct argument starts in the parameter block.
     parameters: HashMap<Argument, usize>,
     addresses: Vec<(usize, Buffer)>,
-    sizes: Vec<(usize, usize)>,
+    sizes: Vec<(usize, Size)>,
 }
 
-impl Analysis {
+impl Analysis<'_> {
     fn quantity(&mut self, role: Role, expr: Expr) -> Quantity {
         match expr.as_const() {
             Some(value) => Quantity::Fixed(value),
-            None => Quantity::Keyed(self.key.position((role, self.expressions.position(expr)))),
+            None => Quantity::Keyed(self.key.position((role, self.formulas.add(&expr)))),
         }
     }
 
@@ -150,7 +161,7 @@ impl Analysis {
             Argument::Buffer(Buffer::Temporary(index)) => return Pointer::Temporary(*index),
             Argument::Buffer(buffer) => self.addresses.push((start, *buffer)),
             Argument::Sizes(sizes) => {
-                self.sizes.extend((start..).zip(sizes.iter().map(|size| self.expressions.position(size.clone()))));
+                self.sizes.extend((start..).zip(sizes.iter().map(|size| self.formulas.add(size))));
             }
         }
         self.parameters.insert(argument, start);
@@ -171,10 +182,10 @@ impl Analysis {
 }
 
 impl Schedule {
-    pub fn new(segment: Segment) -> Schedule {
+    pub fn new(segment: Segment, formulas: &mut Formulas) -> Schedule {
         let lifetimes = Lifetimes::new(&segment);
         let mut analysis = Analysis {
-            expressions: Interner::new(),
+            formulas,
             key: Interner::new(),
             pairs: Interner::new(),
             parameters: HashMap::new(),
@@ -184,34 +195,38 @@ impl Schedule {
         let entries = segment.launches.into_iter().map(|launch| analysis.entry(launch)).collect();
         let temporaries = segment.temporaries.into_iter().map(|size| analysis.quantity(Role::Bytes, size)).collect();
         let block_words = analysis.words();
-        let expressions = analysis.expressions.items;
-        let mut symbols: Vec<_> = expressions.iter().flat_map(Expr::symbols).map(|symbol| symbol.id as usize).collect();
-        symbols.sort_unstable();
-        symbols.dedup();
-        let (addresses, sizes, key) = (analysis.addresses, analysis.sizes, analysis.key.items);
-        let (allocations, pairs) = (segment.allocations, analysis.pairs.items);
-        Schedule {
-            allocations,
-            entries,
-            temporaries,
-            lifetimes,
-            addresses,
-            block_words,
-            pairs,
-            symbols,
-            expressions,
-            sizes,
-            key,
+        let (addresses, sizes, key, pairs) =
+            (analysis.addresses, analysis.sizes, analysis.key.items, analysis.pairs.items);
+        let mut in_place: HashMap<Buffer, Vec<usize>> = HashMap::new();
+        for &[source, destination] in &pairs {
+            if let Buffer::Input(input) = source {
+                in_place.entry(destination).or_default().push(input);
+            }
         }
+        let allocation = |program::Allocation { buffer, bytes }| match buffer {
+            Buffer::Output(index) => {
+                Allocation::Output { index, in_place: in_place.remove(&buffer).unwrap_or_default() }
+            }
+            Buffer::Held(slot) => Allocation::Held { slot, bytes: formulas.add(&bytes) },
+            _ => unreachable!("validated programs allocate nothing else"),
+        };
+        let allocations = segment.allocations.into_iter().map(allocation).collect();
+        Schedule { allocations, entries, temporaries, lifetimes, addresses, block_words, pairs, sizes, key }
+    }
+
+    /// The part of a whole key that says, for each of the pairs, whether it shares an address.
+    pub fn aliased<'k>(&self, key: &'k [i64]) -> &'k [i64] {
+        &key[key.len() - self.pairs.len()..]
     }
 
     /// Writes the sizes into the parameter block, and gives the key.
-    pub fn evaluate(&self, symbols: &[i64], block: &mut [[u8; 8]]) -> Vec<i64> {
-        let values: Vec<i64> = self.expressions.iter().map(|expr| expr.eval(symbols)).collect();
-        for &(word, expression) in &self.sizes {
-            block[word] = values[expression].to_le_bytes();
+    pub fn evaluate(&self, values: &mut Values<'_>, block: &mut [[u8; 8]]) -> Vec<i64> {
+        for &(word, size) in &self.sizes {
+            block[word] = values.get(size).to_le_bytes();
         }
-        self.key.iter().map(|&(role, expression)| role.quantize(values[expression])).collect()
+        let mut key = Vec::with_capacity(self.key.len() + self.pairs.len());
+        key.extend(self.key.iter().map(|&(role, size)| role.quantize(values.get(size))));
+        key
     }
 }
 

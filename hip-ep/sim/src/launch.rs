@@ -91,6 +91,9 @@ impl Launch {
         let total = self.grid.iter().map(|&n| u64::from(n)).product();
         let run = Run { launch: self, kernel, memory, settings, total, next: AtomicU64::new(0) };
         let shares = thread::scope(|scope| {
+            if settings.dry {
+                return Vec::new();
+            }
             let mut helpers = Vec::new();
             let mut recruit = |nanos_each: u64, left: u64| {
                 let wanted =

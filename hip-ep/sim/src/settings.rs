@@ -15,6 +15,8 @@ pub struct Settings {
     /// The architecture of each GPU. One that is not simulated is listed, and loads no code.
     pub gpus: Vec<String>,
     pub check: bool,
+    /// Whether kernels are left unexecuted.
+    pub dry: bool,
     pub stats: Option<PathBuf>,
     /// A HIP function, and which of its calls is to fail, counted from 1.
     pub fail: Option<(String, u64)>,
@@ -55,6 +57,7 @@ impl Settings {
         Ok(Settings {
             gpus,
             check: variable("HIP_EP_SIM_CHECK", "0 or 1", switch)?.unwrap_or(false),
+            dry: variable("HIP_EP_SIM_DRY", "0 or 1", switch)?.unwrap_or(false),
             stats: env::var_os("HIP_EP_SIM_STATS").filter(|path| !path.is_empty()).map(PathBuf::from),
             fail: variable("HIP_EP_SIM_FAIL", "a function and a count, such as hipMalloc:3", failure)?,
             memory: variable("HIP_EP_SIM_MEMORY", "a number of bytes", positive)?.unwrap_or(16 << 30),

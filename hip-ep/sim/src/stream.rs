@@ -139,6 +139,8 @@ impl Device {
 
     fn execute(&mut self, work: &Work, from_graph: bool) -> Result {
         match *work {
+            // Only counters would show that its kernels had been visited.
+            Work::Graph(_) if self.settings.dry && self.settings.stats.is_none() => {}
             Work::Launch(ref launch) => {
                 launch.run(self.functions.get(launch.function)?, &self.memory, &self.settings, from_graph)?
             }

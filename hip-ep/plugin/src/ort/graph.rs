@@ -249,10 +249,10 @@ impl Attr<'_> {
         unsafe {
             let value = get!(OpAttr_GetTensorAttributeAsOrtValue(self.0))?;
             let copy = || {
-                let (tensor, mut shape) = (Tensor::new(value)?, Vec::new());
-                let Some(dtype) = tensor.describe(&mut shape)? else { return Ok(None) };
+                let tensor = Tensor::new(value)?;
+                let (Some(dtype), shape) = tensor.describe()? else { return Ok(None) };
                 let data = Data::from_vec(tensor.host_bytes()?.to_vec());
-                Ok(Some(Attribute::Tensor(TensorType::fixed(dtype, &shape), data)))
+                Ok(Some(Attribute::Tensor(TensorType::fixed(dtype, shape), data)))
             };
             let attribute = copy();
             raw!(ReleaseValue(value));

@@ -109,6 +109,7 @@ pub(crate) use {call, get, raw};
 
 /// # Safety
 /// `status` is null, or a status that the caller owns.
+#[inline]
 pub unsafe fn check(status: *mut OrtStatus) -> Result<()> {
     if status.is_null() {
         return Ok(());

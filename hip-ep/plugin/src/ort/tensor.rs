@@ -17,14 +17,13 @@ impl<'a> Tensor<'a> {
         if value.is_null() { Err("a tensor is missing".into()) } else { Ok(Tensor(value, PhantomData)) }
     }
 
-    /// Appends the dimensions to `shape`, and gives the element type if it is one of ours.
-    pub fn describe(self, shape: &mut Vec<i64>) -> Result<Option<DType>> {
-        // SAFETY: the value is live, and the description is released after its last use.
+    /// The element type if it is one of ours, and the shape.
+    pub fn describe(self) -> Result<(Option<DType>, &'a [i64])> {
+        let (mut code, mut shape, mut rank) = (0, std::ptr::null(), 0);
+        // SAFETY: the value is live, and holds the dimensions.
         unsafe {
-            let info = get!(GetTensorTypeAndShape(self.0))?;
-            let code = read_shape(info, shape);
-            raw!(ReleaseTensorTypeAndShapeInfo(info));
-            Ok(DType::from_onnx(code?))
+            call!(GetTensorElementTypeAndShapeDataReference(self.0, &mut code, &mut shape, &mut rank))?;
+            Ok((DType::from_onnx(code.into()), slice(shape, rank)))
         }
     }
 

@@ -1,0 +1,129 @@
+//! Checks a run's inputs against the program's ports, and finds which of them an output would overwrite.
+
+use std::collections::HashSet;
+
+use hip_ep_device::Address;
+use hip_ep_ir::{Expr, Symbol};
+use hip_ep_program::Port;
+
+use crate::sizes::Values;
+use crate::{Error, Input, Place, Result, byte_size};
+
+/// What a port says of one dimension.
+#[derive(Clone, Copy)]
+enum Dimension {
+    Fixed(i64),
+    /// A symbol's first appearance.
+    Binds(Symbol),
+    Repeats(Symbol),
+}
+
+/// A program's inputs.
+pub struct Signature {
+    pub ports: Vec<Port>,
+    /// Those of all ports, in order.
+    dimensions: Vec<Dimension>,
+}
+
+impl Signature {
+    pub fn new(ports: Vec<Port>) -> Signature {
+        let mut seen = HashSet::new();
+        let dimension = |size: &Expr| match size.as_symbol() {
+            Some(symbol) if seen.insert(symbol.id) => Dimension::Binds(symbol),
+            Some(symbol) => Dimension::Repeats(symbol),
+            None => Dimension::Fixed(size.eval(&[])),
+        };
+        Signature { dimensions: ports.iter().flat_map(|port| &port.ty.shape).map(dimension).collect(), ports }
+    }
+
+    /// Sets the symbols that the inputs' shapes give.
+    pub fn bind(&self, inputs: &[Input<'_>], values: &mut Values<'_>) -> Result<()> {
+        if inputs.len() != self.ports.len() {
+            return Err(Error::Input(format!("the model takes {} inputs, not {}", self.ports.len(), inputs.len())));
+        }
+        let mut dimensions = self.dimensions.iter();
+        for (Port { name, ty }, Input { dtype, shape, .. }) in self.ports.iter().zip(inputs) {
+            if *dtype != ty.dtype || shape.len() != ty.shape.len() || shape.iter().any(|&size| size < 0) {
+                let wanted = format!("{} with {} dimensions", ty.dtype, ty.rank());
+                return Err(Error::Input(format!("input '{name}' is {dtype} {shape:?}, but must be {wanted}")));
+            }
+            for (axis, (&size, &dimension)) in shape.iter().zip(&mut dimensions).enumerate() {
+                let wanted = match dimension {
+                    Dimension::Fixed(wanted) => wanted,
+                    Dimension::Repeats(symbol) => values.symbols()[symbol.id as usize],
+                    Dimension::Binds(symbol) => {
+                        values.set(symbol, size);
+                        continue;
+                    }
+                };
+                if wanted != size {
+                    let why = self.origin(&ty.shape[axis]);
+                    let message =
+                        format!("input '{name}' has shape {shape:?}, but its dimension {axis} must be {wanted}{why}");
+                    return Err(Error::Input(message));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Says which input fixed a symbolic size.
+    fn origin(&self, size: &Expr) -> String {
+        let first = self.ports.iter().find_map(|port| Some((port, port.ty.shape.iter().position(|s| s == size)?)));
+        let first = first.filter(|_| size.as_const().is_none());
+        first.map(|(port, axis)| format!(", as dimension {axis} of '{}' is", port.name)).unwrap_or_default()
+    }
+}
+
+/// The device memory that a run's inputs take, by address.
+pub struct Occupied(Vec<Span>);
+
+struct Span {
+    start: Address,
+    end: Address,
+    /// The furthest end of this span and those before it.
+    reach: Address,
+    input: usize,
+}
+
+impl Occupied {
+    pub fn new(inputs: &[Input<'_>]) -> Occupied {
+        let mut spans = Vec::with_capacity(inputs.len());
+        for (input, &Input { dtype, shape, place }) in inputs.iter().enumerate() {
+            if let Place::Device(start) = place {
+                spans.push(Span { start, end: start.saturating_add(byte_size(dtype, shape) as u64), reach: 0, input });
+            }
+        }
+        spans.sort_unstable_by_key(|span| span.start);
+        let mut reach = 0;
+        for span in &mut spans {
+            reach = span.end.max(reach);
+            span.reach = reach;
+        }
+        Occupied(spans)
+    }
+
+    /// Whether `bytes` at `to` overlap an input, other than one of `in_place` that starts there too.
+    pub fn overlaps(&self, to: Address, bytes: usize, in_place: &[usize]) -> bool {
+        let before_end = &self.0[..self.0.partition_point(|span| span.start < to.saturating_add(bytes as u64))];
+        let mut near = before_end.iter().rev().take_while(|span| span.reach > to);
+        near.any(|span| span.end > to && !(span.start == to && in_place.contains(&span.input)))
+    }
+}
+
+#[test]
+fn overlaps_are_those_that_a_search_of_all_inputs_finds() {
+    let spans = [(40, [4]), (10, [20]), (12, [2]), (40, [2]), (44, [6])];
+    let input = |(start, shape): &'_ (u64, [i64; 1])| (*start, shape[0] as u64);
+    let inputs: Vec<_> = spans
+        .iter()
+        .map(|(start, shape)| Input { dtype: hip_ep_ir::DType::U8, shape, place: Place::Device(*start) })
+        .collect();
+    let occupied = Occupied::new(&inputs);
+    for (to, bytes, spared) in (0..60).flat_map(|to| (1..9).flat_map(move |bytes| (0..5).map(move |i| (to, bytes, i))))
+    {
+        let hit = |(index, (start, size))| start < to + bytes && to < start + size && (start, index) != (to, spared);
+        let expected = spans.iter().map(input).enumerate().any(hit);
+        assert_eq!(occupied.overlaps(to, bytes as usize, &[spared]), expected, "{bytes} bytes at {to}");
+    }
+}
