@@ -1,4 +1,4 @@
-//! `cargo xtask build`: dependencies, Cargo, installation, LIT.
+//! `cargo xtask build`: dependencies, Cargo, installation, wheel, LIT.
 
 use std::env;
 use std::io::{BufRead, BufReader};
@@ -6,17 +6,20 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use hip_ep_locate::{library_in, library_name};
+use hip_ep_locate::{GET_ROCM, System, library_in, library_name};
 use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::install::Installation;
 use crate::layout::{Dirs, root};
 use crate::progress::{say, timed};
-use crate::{arch, deps, install, lit};
+use crate::{arch, deps, install, lit, wheel};
 
 /// The packages that serve development only. They are built unoptimised and apart from the product.
 pub const DEVELOPMENT_PACKAGES: [&str; 2] = ["xtask", lit::PACKAGE];
+
+/// The file that names the ROCm of a build on Windows, where a link would need a privilege.
+pub const ROCM_SETTING: &str = "hip-ep-therock";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,7 +34,7 @@ pub struct Args {
     /// Do not run the LIT tests
     #[arg(long, alias = "skip_tests")]
     skip_tests: bool,
-    /// Accepted for scripts written for build.py; the build makes no wheel
+    /// Do not make the wheel, which goes to python/dist in the build folder
     #[arg(long, alias = "skip_wheel")]
     skip_wheel: bool,
     // The other flags of build.py, which have no meaning without CMake and submodules.
@@ -122,6 +125,10 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         return resolve(sh, options).map(drop);
     }
     build(sh, options)?;
+    if !args.skip_wheel && !options.mock {
+        let folder = options.dirs.build().join("python").join("dist");
+        say(format_args!("Wheel: {}", wheel::make(sh, &options.dirs, &folder)?.display()));
+    }
     if !args.skip_tests {
         timed("LIT tests", || lit::run_all(sh, &options.dirs, options.jobs))?;
     }
@@ -140,14 +147,21 @@ pub fn build(sh: &Shell, options: &Options) -> Result<()> {
             installation.add_file(file, folder.join(file.file_name().context("Cargo named no file")?))?;
         }
     }
-    let runner = root().join("tools").join("hip-onnx-runner");
-    for (folder, file) in [("bin", "gen_hip_onnx_runner_inputs.py"), ("etc", "only_init_config.json")] {
-        installation.add_copy(&runner.join(file), dirs.install().join(folder).join(file))?;
+    for (folder, source, file) in [
+        ("bin", "tools/hip-onnx-runner", "gen_hip_onnx_runner_inputs.py"),
+        ("etc", "tools/hip-onnx-runner", "only_init_config.json"),
+        ("etc", "hip-ep/plugin", "morphizen_config.json"),
+    ] {
+        installation.add_copy(&root().join(source).join(file), dirs.install().join(folder).join(file))?;
     }
     installation.add_file(&onnxruntime, dirs.lib().join(library_name("onnxruntime")))?;
     match rocm {
         Rocm::Fetched(folder) => installation.add_link(&folder, dirs.lib().join("rocm"))?,
+        Rocm::Given(folder) if cfg!(windows) => {
+            installation.add_text(&format!("{}\n", folder.display()), dirs.lib().join(ROCM_SETTING))?;
+        }
         Rocm::Given(folder) => installation.add_link(&folder, dirs.lib().join("therock"))?,
+        Rocm::Later => {}
     }
     installation.add_text(&format!("{arch}\n"), dirs.lib().join("hip-ep-arch"))?;
     if options.mock {
@@ -168,6 +182,8 @@ enum Rocm {
     /// Compiles kernels, and never drives a GPU.
     Fetched(PathBuf),
     Given(PathBuf),
+    /// None can be fetched for this system. Building needs none, and the provider looks for one when it runs.
+    Later,
 }
 
 fn resolve(sh: &Shell, options: &Options) -> Result<Dependencies> {
@@ -190,16 +206,26 @@ fn resolve(sh: &Shell, options: &Options) -> Result<Dependencies> {
 
     let rocm = match given {
         Some(folder) => Rocm::Given(folder),
-        None => Rocm::Fetched(deps::rocm(sh)?),
+        None if cfg!(all(target_os = "linux", target_arch = "x86_64")) => Rocm::Fetched(deps::conda(sh, "rocm")?),
+        None => Rocm::Later,
     };
-    let (Rocm::Given(folder) | Rocm::Fetched(folder)) = &rocm;
-    say(format_args!("hiprtc: {}", folder.display()));
+    match &rocm {
+        Rocm::Given(folder) | Rocm::Fetched(folder) => say(format_args!("hiprtc: {}", folder.display())),
+        Rocm::Later => match hip_ep_locate::amd_compiler() {
+            Some(library) => say(format_args!("hiprtc: {}", library.display())),
+            None => say(format_args!("hiprtc: not found; before you run a model, {GET_ROCM}")),
+        },
+    }
     Ok(Dependencies { arch, onnxruntime, rocm })
 }
 
+/// Whether a folder is a ROCm that can compile kernels.
+pub fn has_compiler(rocm: &Path) -> bool {
+    ["hiprtc", "amd_comgr"].iter().any(|stem| System::THIS.library_under(rocm, stem).is_some())
+}
+
 fn given_rocm(folder: &Path) -> Result<PathBuf> {
-    let found = library_under(folder, "hiprtc");
-    ensure!(found.is_some(), "--therock-dist {}: there is no hiprtc library in its lib or bin", folder.display());
+    ensure!(has_compiler(folder), "--therock-dist {}: there is no hiprtc or comgr library in it", folder.display());
     Ok(std::path::absolute(folder)?)
 }
 

@@ -7,7 +7,7 @@ use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::layout::{deps, executable, root};
@@ -48,12 +48,15 @@ pub fn site_packages() -> impl Iterator<Item = PathBuf> {
     versions.into_iter().chain([lib]).map(|dir| dir.join("site-packages")).filter(|dir| dir.is_dir())
 }
 
-/// The folder of the fetched hiprtc.
-pub fn rocm(sh: &Shell) -> Result<PathBuf> {
-    if !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
-        bail!("hiprtc can be fetched for x86-64 Linux only; install ROCm and pass its folder as --therock-dist");
-    }
-    conda(sh, "rocm")
+/// The wheels that the test package carries.
+pub fn bundled_wheels(sh: &Shell) -> Result<Vec<PathBuf>> {
+    let (python, folder) = (python(sh, &[])?, deps().join("wheels"));
+    once(&folder, "bundled-wheels.txt", |path| {
+        sh.remove_path(&folder)?;
+        let download = cmd!(sh, "{python} -m pip download --no-deps --dest {folder} --requirement {path}");
+        progress::quietly(&fetching(path)?, download)
+    })?;
+    Ok(sh.read_dir(&folder)?.into_iter().filter(|file| file.extension().is_some_and(|kind| kind == "whl")).collect())
 }
 
 /// A Python command that has PyTorch, for exporting models.
@@ -95,21 +98,19 @@ pub fn conda(sh: &Shell, name: &str) -> Result<PathBuf> {
     let python = python(sh, &[])?;
     let prefix = deps().join(name);
     once(&prefix, &format!("{name}.conda.txt"), |path| {
-        let list = fs::read_to_string(path)?;
-        let specs: Vec<_> = entries(&list).collect();
-        let cache = deps().join("conda-cache");
-        progress::quietly(
-            &format!("Fetching {}", specs.join(", ")),
-            cmd!(sh, "{python} xtask/deps/conda_install.py --prefix {prefix} --cache {cache} {specs...}"),
-        )
+        let (script, cache) = ("hip-ep/python/onnxruntime_ep_hip/_conda.py", deps().join("conda-cache"));
+        progress::quietly(&fetching(path)?, cmd!(sh, "{python} {script} --prefix {prefix} --cache {cache} {path}"))
     })?;
     Ok(prefix)
 }
 
 fn pip_install(python: Cmd<'_>, path: &Path) -> Result<()> {
-    let list = fs::read_to_string(path)?;
-    let what = format!("Fetching {}", entries(&list).collect::<Vec<_>>().join(", "));
-    progress::quietly(&what, python.args(["-m", "pip", "install", "--no-compile", "--requirement"]).arg(path))
+    let install = python.args(["-m", "pip", "install", "--no-compile", "--requirement"]).arg(path);
+    progress::quietly(&fetching(path)?, install)
+}
+
+fn fetching(list: &Path) -> Result<String> {
+    Ok(format!("Fetching {}", entries(&fs::read_to_string(list)?).collect::<Vec<_>>().join(", ")))
 }
 
 fn entries(list: &str) -> impl Iterator<Item = &str> {

@@ -83,7 +83,8 @@ pub fn remove(root: &Path) -> Result<()> {
     Ok(())
 }
 
-fn listed(root: &Path) -> BTreeSet<PathBuf> {
+/// The files of an installation, relative to it.
+pub fn listed(root: &Path) -> BTreeSet<PathBuf> {
     let list = fs::read_to_string(root.join(LIST)).unwrap_or_default();
     let files = list.lines().skip(1).filter(|line| !line.is_empty()).map(PathBuf::from);
     files.filter(|file| file.components().all(|part| matches!(part, Component::Normal(_)))).collect()

@@ -1,6 +1,7 @@
 //! The build driver: `cargo xtask <command>`, with a module for each command.
 
 mod arch;
+mod archive;
 mod bindings;
 mod build;
 mod deps;
@@ -9,10 +10,13 @@ mod install;
 mod layout;
 mod lit;
 mod models;
+mod package;
 mod progress;
 mod run;
 mod test;
 mod tidy;
+mod wheel;
+mod windows;
 
 use std::process::ExitCode;
 
@@ -24,12 +28,16 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
-    /// Fetch the dependencies, build, fill install/ and run the LIT tests
+    /// Fetch the dependencies, build, fill install/, make the wheel and run the LIT tests
     Build(build::Args),
     /// Build, fetch a real model, and compare the provider's results with the CPU's
     Run(run::RunArgs),
     /// Build, then run every check and test
     Test(test::Args),
+    /// Build, then write the wheel, the test package and the Python package
+    Package(package::Args),
+    /// Type-check everything for Windows
+    CheckWindows(layout::Dirs),
     /// Run LIT tests on the installed tools
     Lit(lit::Args),
     /// Run the numeric tests on the installed provider; further arguments go to pytest
@@ -62,6 +70,8 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Build(args) => build::run(sh, &args),
         Command::Run(args) => run::run(sh, &args),
         Command::Test(args) => test::run(sh, &args),
+        Command::Package(args) => package::run(sh, &args),
+        Command::CheckWindows(dirs) => windows::check(sh, &dirs),
         Command::Lit(args) => lit::run(sh, &args),
         Command::Numeric(args) => test::numeric(sh, &args),
         Command::Models(args) => models::run(sh, &args),

@@ -25,7 +25,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let options = &args.options;
     let dirs = &options.dirs;
     build::build(sh, options)?;
-    let python = deps::python(sh, &["models.txt", "test.txt"])?;
+    let python = deps::python(sh, &["models.txt", "test.txt", "wheel.txt"])?;
     if args.full {
         sh.set_var("HIP_EP_TEST_FULL", "1");
     }

@@ -7,6 +7,8 @@ use std::process::Command;
 use hip_ep_locate::library_name;
 use xshell::{Shell, TempDir};
 
+const LIB: &str = if cfg!(windows) { "bin" } else { "lib" };
+
 /// Whether the command succeeded, and all that it printed.
 fn xtask(folder: &Path, arguments: &[&str]) -> (bool, String) {
     let output = Command::new(env!("CARGO_BIN_EXE_xtask")).args(arguments).current_dir(folder).output().unwrap();
@@ -23,7 +25,7 @@ fn scratch(files: &[&str]) -> TempDir {
 #[test]
 fn build_pys_spellings_find_the_users_libraries() {
     let (ort, hiprtc) =
-        (format!("ort/lib/{}", library_name("onnxruntime")), format!("rocm/lib/{}", library_name("hiprtc")));
+        (format!("ort/lib/{}", library_name("onnxruntime")), format!("rocm/{LIB}/{}", library_name("hiprtc")));
     let folder = scratch(&[&ort, &hiprtc]);
     let line = "build --skip_build --skip_tests --skip_wheel --skip_submodule_sync --allow_running_as_root --mock \
         --parallel 2 --config RelWithDebInfo --hip_arch gfx1150 --therock_dist rocm --cmake_prefix_path none;ort";
@@ -67,7 +69,7 @@ fn clean_deletes_only_what_a_build_made() {
 
 #[test]
 fn doctor_says_what_is_missing_and_how_to_mend_it() {
-    let folder = scratch(&[&format!("{}/{}", if cfg!(windows) { "bin" } else { "lib" }, library_name("hipgpu"))]);
+    let folder = scratch(&[&format!("{LIB}/{}", library_name("hipgpu"))]);
     let (ok, printed) = xtask(folder.path(), &["doctor", "--install-dir", folder.path().to_str().unwrap()]);
     let status = |what: &str| printed.lines().find(|line| line.contains(what)).and_then(|line| line.split(' ').next());
     assert_eq!((ok, status("Provider"), status("ONNX Runtime")), (false, Some("ok"), Some("PROBLEM")), "{printed}");

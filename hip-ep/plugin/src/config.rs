@@ -15,14 +15,7 @@ pub struct Target {
 }
 
 /// The configuration in force when there is no file.
-pub const BUILT_IN: &str = r#"{
-    "passes": [
-        {"name": "init", "plugin": "morphizen-pass-init"},
-        {"name": "mlir-pass", "plugin": "morphizen-level1-pass-mlir-compiler"}
-    ],
-    "targets": [{"name": "mlir-target", "pass": ["init", "mlir-pass"]}],
-    "target": "mlir-target"
-}"#;
+pub const BUILT_IN: &str = include_str!("../morphizen_config.json");
 
 /// Reads a configuration. `wanted` overrides its choice of target.
 pub fn parse(text: &str, wanted: Option<&str>) -> Result<Target, String> {

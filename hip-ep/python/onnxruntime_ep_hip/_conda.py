@@ -1,14 +1,16 @@
-"""Install conda-forge packages into a folder, without root and without a conda client."""
+"""Install conda-forge packages into a folder, without root and without a conda client. xtask runs this file too."""
 
 import argparse
 import asyncio
-import sys
 from pathlib import Path
 
 import rattler
 
 
-async def install(prefix: Path, specs: list[str], cache: Path) -> None:
+async def install(prefix: Path, packages: Path, cache: Path) -> None:
+    """`packages` is a file with a specification, such as `name ==1.2.3`, on each line that is no comment."""
+    lines = map(str.strip, packages.read_text("utf-8").splitlines())
+    specs = [line for line in lines if line and not line.startswith("#")]
     gateway = rattler.Gateway(
         cache_dir=cache / "repodata",
         default_config=rattler.SourceConfig(sharded_enabled=False),
@@ -23,10 +25,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="folder to install into")
     parser.add_argument("--cache", type=Path, required=True, help="folder for downloads")
-    parser.add_argument("specs", nargs="+", help="package specifications, such as name=1.2.3")
+    parser.add_argument("packages", type=Path, help="file that lists the packages")
     args = parser.parse_args()
-    asyncio.run(install(args.prefix.absolute(), args.specs, args.cache.absolute()))
-    sys.stdout.flush()
+    asyncio.run(install(args.prefix.absolute(), args.packages, args.cache.absolute()))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,52 @@
+"""Puts the libraries and tools in the wheel: those of the installation at HIP_EP_WHEEL_FROM, else a new build's."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+TOOLS = ["hip-compiler", "hip-inspect", "hip-mlir-opt", "hip-onnx-runner", "hip-test"]
+LIBRARIES = ["hipgpu", "hip_ep_sim"]
+
+
+def native_files(platform: str) -> list[str]:
+    """Their paths in an installation, and in the package."""
+    if platform == "win32":
+        return [f"bin/{tool}.exe" for tool in TOOLS] + [f"bin/{library}.dll" for library in LIBRARIES]
+    return [f"bin/{tool}" for tool in TOOLS] + [f"lib/lib{library}.so" for library in LIBRARIES]
+
+
+def compile_release(root: Path) -> Path:
+    cargo = shutil.which("cargo")
+    if cargo is None:
+        sys.exit("error: building hip-ep from source needs Rust, and there is no cargo on the PATH; see rustup.rs")
+    target = root / os.environ.get("CARGO_TARGET_DIR", "target")
+    product = ["--workspace", "--exclude=xtask", "--exclude=hip-ep-lit"]
+    subprocess.run([cargo, "build", "--release", "--locked", f"--target-dir={target}", *product], cwd=root, check=True)
+    return target / "release"
+
+
+def platform_tag(files: list[Path]) -> str:
+    """On Linux it names the newest glibc that the files need, so that pip refuses an older one."""
+    tag = re.sub(r"[-.]", "_", sysconfig.get_platform())
+    needed = [int(minor) for file in files for minor in re.findall(rb"\0GLIBC_2\.(\d+)", file.read_bytes())]
+    return tag.replace("linux", f"manylinux_2_{max(needed)}") if needed else tag
+
+
+class NativeFiles(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        names = native_files(sys.platform)
+        if installation := os.environ.get("HIP_EP_WHEEL_FROM"):
+            files = [Path(installation) / name for name in names]
+        else:
+            built = compile_release(Path(self.root))
+            files = [built / Path(name).name for name in names]
+        for file, name in zip(files, names, strict=True):
+            build_data["force_include"][str(file)] = f"onnxruntime_ep_hip/{name}"
+        build_data.update(pure_python=False, tag=f"py3-none-{platform_tag(files)}")
