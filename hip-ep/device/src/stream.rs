@@ -62,6 +62,11 @@ impl Device {
         Owned { device: self.clone(), resource, handle }
     }
 
+    /// Callers free what the stream's work used even after an error, so a wait that fails is made once more.
+    fn synchronize(&self, stream: Handle) -> Result<()> {
+        self.driver().synchronize(stream).inspect_err(|_| drop(self.driver().synchronize(stream)))
+    }
+
     pub fn stream(&self) -> Result<Stream> {
         Ok(Stream(self.own(Resource::Stream, self.driver().create_stream()?)))
     }
@@ -84,7 +89,7 @@ impl Device {
         let stream = idle.map_or_else(|| self.driver().create_stream(), Ok)?;
         let mut transfer = Transfer { device: self.clone(), stream, staged: Vec::new(), borrows: PhantomData };
         let queued = body(&mut transfer);
-        let finished = self.driver().synchronize(stream);
+        let finished = self.synchronize(stream);
         if finished.is_err() {
             // Work may be left in it.
             driver::release(self.driver(), Resource::Stream, stream);
@@ -107,7 +112,7 @@ impl Stream {
     }
 
     pub fn synchronize(&mut self) -> Result<()> {
-        self.driver().synchronize(self.0.handle)
+        self.0.device.synchronize(self.0.handle)
     }
 
     /// Queues a copy between blocks of device or pinned memory.
@@ -140,7 +145,10 @@ impl Stream {
     pub fn capture(&mut self, body: impl FnOnce(&mut Stream) -> Result<()>) -> Result<Graph> {
         self.driver().begin_capture(self.0.handle)?;
         let queued = body(self);
-        let graph = self.driver().end_capture(self.0.handle).map(|graph| self.0.device.own(Resource::Graph, graph));
+        // A stream that was left capturing could run nothing more.
+        let end = || self.driver().end_capture(self.0.handle);
+        let graph =
+            end().or_else(|error| end().map_err(|_| error)).map(|graph| self.0.device.own(Resource::Graph, graph));
         queued.and(graph).map(Graph)
     }
 

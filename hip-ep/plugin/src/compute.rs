@@ -9,7 +9,7 @@ use hip_ep_device::{Address, Device, Space};
 use hip_ep_program::Port;
 use hip_ep_runtime::{self as runtime, Executable, Input, Mode, Outputs, Place, byte_size};
 
-use crate::memory::{Location, NO_MEMORY};
+use crate::memory::{Location, why_unallocated};
 use crate::ort::sys::{self, OrtKernelContext, OrtNodeComputeContext, OrtNodeComputeInfo, OrtStatus};
 use crate::ort::tensor::Tensor;
 use crate::ort::{Result, get, guard, slice, slice_mut};
@@ -77,7 +77,7 @@ fn locate(tensor: Tensor<'_>, bytes: usize, device: &Device, port: &Port) -> Res
     let address = tensor.address()?;
     // SAFETY: the tensor, and so the description of its memory, is live.
     match unsafe { Location::of(tensor.device(), device.info().kind) } {
-        _ if address.is_null() && bytes > 0 => Err(format!("{NO_MEMORY} ('{}', {bytes} bytes)", port.name).into()),
+        _ if address.is_null() && bytes > 0 => Err(format!("'{}': {}", port.name, why_unallocated()).into()),
         Location::Ours(ordinal, _) if ordinal == device.info().ordinal => Ok((address, true)),
         Location::Host | Location::Ours(_, Space::Pinned) => Ok((address, false)),
         _ => Err(format!("'{}' is in the memory of another device than the session's", port.name).into()),

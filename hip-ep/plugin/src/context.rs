@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use hip_ep_ir::{Attribute, Blob};
 use hip_ep_program::Target;
-use hip_ep_program::artifact::{self, Artifact, Partition, Selection, Stored, Weights, is_inside_folder};
+use hip_ep_program::artifact::{self, Artifact, Partition, Selection, Stored, Weights, file_beside};
 
 use crate::options::ContextOptions;
 use crate::ort::graph::{Node, Value};
@@ -30,15 +30,15 @@ pub fn is_ours(node: Node<'_>) -> Result<bool> {
 
 /// Reads the partitions of a model's EPContext nodes, opening each file once.
 pub struct Reader {
-    /// The model's folder, if that is known.
-    folder: Option<PathBuf>,
+    /// The model's path, if that is known.
+    model: Option<PathBuf>,
     files: HashMap<String, Artifact>,
 }
 
 impl Reader {
     pub fn new(model: &Path, options: &ContextOptions) -> Reader {
         let model = if model.as_os_str().is_empty() { options.file_path.as_deref() } else { Some(model) };
-        Reader { folder: model.and_then(Path::parent).map(Path::to_owned), files: HashMap::new() }
+        Reader { model: model.map(Path::to_owned), files: HashMap::new() }
     }
 
     pub fn read(&mut self, node: Node<'_>, target: &Target) -> Result<Selection> {
@@ -63,14 +63,10 @@ impl Reader {
         }
         let file = text(node, "ep_cache_context")?;
         if !self.files.contains_key(&file) {
-            if !is_inside_folder(Path::new(&file)) {
-                return Err(format!("its file '{file}' is not within the model's folder").into());
-            }
-            let folder =
-                self.folder.as_ref().ok_or("the model came from memory; set ep.context_file_path to its path")?;
-            let path = folder.join(&file);
-            let artifact =
-                Stored::open(&path).and_then(Stored::load).map_err(|error| format!("{}: {error}", path.display()))?;
+            let model =
+                self.model.as_ref().ok_or("the model came from memory; set ep.context_file_path to its path")?;
+            let load = || Stored::open(&file_beside(model, Path::new(&file))?)?.load();
+            let artifact = load().map_err(|error| format!("{}: {error}", model.with_file_name(&file).display()))?;
             self.files.insert(file.clone(), artifact);
         }
         find(&self.files[&file])

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use hip_ep_ir::{Blob, Block, DType, Data, Graph, Node, OnnxOp, Op, TensorType, Type, ValueId};
-use hip_ep_program::artifact::is_inside_folder;
+use hip_ep_program::artifact::file_beside;
 
 use crate::context;
 use crate::ort::graph::{self as ort, Declared};
@@ -28,10 +28,9 @@ pub unsafe fn import<'g>(
     inputs: &[Option<ort::Value<'g>>],
     outputs: &[Option<ort::Value<'g>>],
 ) -> Result<Imported<'g>> {
-    let model = graph.model_path()?;
-    let folder = std::path::absolute(&model).ok().and_then(|path| Some(path.parent()?.to_owned()));
+    let (name, model) = (graph.name()?, graph.model_path()?);
     let mut importer =
-        Importer { graph: Graph { name: graph.name()?, ..Graph::default() }, folder, scopes: Vec::new() };
+        Importer { graph: Graph { name, ..Graph::default() }, model, files: HashMap::new(), scopes: Vec::new() };
     let Scope { block, origins, .. } = importer.block(graph, inputs, outputs)?;
     let output_names = outputs.iter().flatten().map(|output| output.name()).collect::<Result<_>>()?;
     Ok(Imported { graph: Graph { body: block, output_names, ..importer.graph }, origins })
@@ -56,8 +55,10 @@ struct Scope<'g> {
 
 struct Importer<'g> {
     graph: Graph,
-    /// The model's folder, if it came from a file.
-    folder: Option<PathBuf>,
+    /// Empty for a model that came from memory.
+    model: PathBuf,
+    /// The path and size of each file of weights that the model names, if we may read it.
+    files: HashMap<PathBuf, Option<(PathBuf, u64)>>,
     /// The blocks being built, innermost last.
     scopes: Vec<Scope<'g>>,
 }
@@ -177,14 +178,14 @@ impl<'g> Importer<'g> {
         Ok(id)
     }
 
-    fn constant(&self, value: ort::Value<'g>, declared: Type) -> Result<(Type, Data)> {
+    fn constant(&mut self, value: ort::Value<'g>, declared: Type) -> Result<(Type, Data)> {
         // Reading the file ourselves keeps it out of the process's memory. Any case that is not plain is ORT's to judge.
-        if let (Some((file, offset, length)), Some(folder), Some(ty)) =
-            (value.external()?, &self.folder, declared.as_tensor())
+        if let (Some((name, offset, length)), Some(ty)) = (value.external()?, declared.as_tensor())
             && ty.bytes().as_const() == i64::try_from(length).ok()
-            && holds(folder, &file, offset.saturating_add(length))
+            && let Some((path, size)) = self.files.entry(name).or_insert_with_key(|name| find(&self.model, name))
+            && offset.saturating_add(length) <= *size
         {
-            return Ok((declared, Data::File { path: folder.join(file), offset, length }));
+            return Ok((declared, Data::File { path: path.clone(), offset, length }));
         }
         let tensor = value.initializer()?;
         let (Some(dtype), shape) = tensor.describe()? else {
@@ -195,8 +196,8 @@ impl<'g> Importer<'g> {
     }
 }
 
-/// Whether `file` stays within `folder` and has at least `length` bytes.
-fn holds(folder: &Path, file: &Path, length: u64) -> bool {
-    is_inside_folder(file)
-        && folder.join(file).metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() >= length)
+fn find(model: &Path, name: &Path) -> Option<(PathBuf, u64)> {
+    let path = file_beside(model, name).ok()?;
+    let size = path.metadata().ok().filter(|metadata| metadata.is_file())?.len();
+    Some((path, size))
 }

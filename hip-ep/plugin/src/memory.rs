@@ -1,5 +1,6 @@
 //! The allocators and the data transfer that ORT uses for tensors on our devices.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
@@ -140,12 +141,21 @@ impl Allocator {
     }
 }
 
-/// ORT turns a null result into an error.
+thread_local! {
+    static LAST_REFUSAL: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Why a tensor with elements has no address: ORT goes on with the null that an allocator gave it.
+pub fn why_unallocated() -> String {
+    LAST_REFUSAL.with_borrow(Clone::clone).unwrap_or_else(|| "out of device memory: a tensor has no address".into())
+}
+
 unsafe extern "C" fn allocate(this: *mut OrtAllocator, bytes: usize) -> *mut c_void {
     // SAFETY: ORT passes the allocator that we made.
     let this = unsafe { &*this.cast::<Allocator>() };
     let allocate = || {
-        let buffer = this.device.allocate(this.space, bytes)?;
+        let buffer =
+            this.device.allocate(this.space, bytes).inspect_err(|error| LAST_REFUSAL.set(Some(error.to_string())))?;
         let address = buffer.address();
         this.live().insert(address, buffer);
         Ok(address as *mut c_void)
@@ -256,7 +266,7 @@ unsafe extern "C" fn copy_tensors(
             let (bytes, room) = (from.byte_size()?, to.byte_size()?);
             let end = |tensor: Tensor<'_>| match (tensor.address()?, Location::of(tensor.device(), kind)) {
                 (_, Location::Elsewhere) => Err("cannot copy a tensor of another provider's device".into()),
-                (address, _) if address.is_null() && bytes > 0 => Err(NO_MEMORY.into()),
+                (address, _) if address.is_null() && bytes > 0 => Err(why_unallocated().into()),
                 end => Result::Ok(end),
             };
             if bytes != room {
@@ -283,6 +293,3 @@ unsafe extern "C" fn copy_tensors(
         Ok(())
     })
 }
-
-/// What it means when a tensor with elements has no address.
-pub const NO_MEMORY: &str = "out of device memory: a tensor could not be allocated";

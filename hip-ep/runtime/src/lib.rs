@@ -250,11 +250,16 @@ impl Executable {
         let lane = idle().pop();
         let mut lane = lane.map_or_else(|| Lane::new(self).map(|lane| (lane, self.formulas.start())), Ok)?;
         let result = Run::new(self, &mut lane, inputs, outputs, mode).complete();
-        // After a driver's error, what the lane believes of the device may be wrong.
-        if !matches!(result, Err(Error::Device(_))) {
-            let mut idle = idle();
-            if idle.len() < MAX_IDLE_LANES {
-                idle.push(lane);
+        match &result {
+            // The idle lanes' arenas may be what the next run lacks.
+            Err(Error::Device(hip_ep_device::Error::OutOfMemory { .. })) => drop(std::mem::take(&mut *idle())),
+            // What the lane believes of the device may be wrong.
+            Err(Error::Device(_)) => {}
+            _ => {
+                let mut idle = idle();
+                if idle.len() < MAX_IDLE_LANES {
+                    idle.push(lane);
+                }
             }
         }
         result

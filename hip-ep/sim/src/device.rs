@@ -64,6 +64,8 @@ pub struct Device {
     disassembler: Option<Disassembler>,
     /// Calls of the function that is to fail, since that setting last changed.
     watched_calls: u64,
+    /// The function that was then made to fail, once it has.
+    pub failed: Option<String>,
 }
 
 impl Device {
@@ -81,6 +83,7 @@ impl Device {
             executable_graphs: Table::new("executable graph"),
             disassembler: None,
             watched_calls: 0,
+            failed: None,
         }
     }
 
@@ -88,12 +91,13 @@ impl Device {
     pub fn enter(&mut self, name: &str) -> Result {
         let settings = Settings::read()?;
         if settings.fail != self.settings.fail {
-            self.watched_calls = 0;
+            (self.watched_calls, self.failed) = (0, None);
         }
         self.settings = settings;
-        if let Some((_, n)) = self.settings.fail.as_ref().filter(|(watched, _)| watched == name) {
+        if let Some((_, n)) = self.settings.fail.as_ref().filter(|(watched, _)| watched == name || watched == "any") {
             self.watched_calls += 1;
             if self.watched_calls == *n {
+                self.failed = Some(name.to_owned());
                 let status = if name.ends_with("Malloc") { Status::OutOfMemory } else { Status::Unknown };
                 return Err(status.because(format!("injected failure of call {n} of {name}")));
             }

@@ -115,6 +115,11 @@ impl Memory {
         Ok(())
     }
 
+    /// How many blocks of device and pinned memory are live.
+    pub fn allocations(&self) -> usize {
+        self.blocks.len()
+    }
+
     pub fn region(&self, address: u64) -> Option<Region> {
         self.blocks.range(..=address).next_back().map(|(_, block)| block.region).filter(|r| r.contains(address))
     }

@@ -18,7 +18,7 @@ pub struct Settings {
     /// Whether kernels are left unexecuted.
     pub dry: bool,
     pub stats: Option<PathBuf>,
-    /// A HIP function, and which of its calls is to fail, counted from 1.
+    /// A HIP function or `any`, and which of its calls is to fail, counted from 1.
     pub fail: Option<(String, u64)>,
     pub memory: u64,
     pub threads: usize,

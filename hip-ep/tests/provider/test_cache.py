@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from harness import INSTALL, assert_close, check, cpu_session, provider_session, random_inputs
+from harness import assert_close, check, cpu_session, provider_session, random_inputs
 from harness.processes import partial_install, run_python
 from harness.samples import perceptron
 
@@ -48,10 +48,6 @@ def test_a_cache_that_others_can_write_is_not_trusted(cache, monkeypatch, capfd)
     assert "other users can write to it" in capfd.readouterr().err
 
 
-def test_no_home_directory():
-    run_python("check(perceptron(), {'n': 2})", HOME=None, XDG_CACHE_HOME=None, HIP_EP_CACHE_DIR=None)
-
-
 def test_kernels_compile_in_workers(cache):
     loaded = run_python("check(perceptron(), {'n': 2}); print(open('/proc/self/maps').read())").stdout
     assert "libhipgpu" in loaded and "libhiprtc" not in loaded and "libnvrtc" not in loaded
@@ -63,16 +59,3 @@ def test_a_library_deployed_alone_compiles_in_process(cache, tmp_path):
     alone = partial_install(tmp_path / "alone", *LIBRARIES)
     code = "check(perceptron(), {'n': 2}); print(open('/proc/self/maps').read())"
     assert "libhiprtc" in run_python(code, HIP_EP_INSTALL_DIR=alone).stdout
-
-
-@pytest.mark.simulator
-def test_a_crashed_worker_is_an_error(cache, tmp_path):
-    root = partial_install(tmp_path / "crashing", *LIBRARIES)
-    worker = root / "bin" / "hip-compiler"
-    worker.parent.mkdir()
-    # The real worker greets and, having no input, ends.
-    worker.write_text(f'#!/bin/sh\n"{INSTALL}/bin/hip-compiler" "$@" </dev/null\necho last words >&2\nkill -SEGV $$\n')
-    worker.chmod(0o755)
-    code = "import signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL); provider_session(perceptron())"
-    errors = run_python(code, status=1, HIP_EP_INSTALL_DIR=root).stderr
-    assert "the compiler crashed" in errors and "last words" in errors

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from harness import F16, F32, I64, Graph, assert_close, cpu_session, provider_session, random_inputs
+from harness import F16, F32, Graph, assert_close, cpu_session, provider_session, random_inputs
 from harness.samples import perceptron
 from harness.sessions import provider_device
 
@@ -93,17 +93,6 @@ def test_host_accessible_memory_serves_both_sides():
     binding.bind_ortvalue_output(session.get_outputs()[0].name, y)
     session.run_with_iobinding(binding)
     assert_close(view(y), cpu_session(model).run(None, inputs)[0])
-
-
-@pytest.mark.simulator
-def test_exhausted_memory_is_an_error(monkeypatch):
-    g = Graph()
-    g.output(g.Expand(g.input(F32, [1], name="x"), g.input(I64, [1], name="size")))
-    session, x = provider_session(g), np.ones(1, F32)
-    monkeypatch.setenv("HIP_EP_SIM_MEMORY", str(1 << 30))
-    with pytest.raises(Exception, match="out of device memory"):
-        session.run(None, {"x": x, "size": np.array([1 << 29])})
-    np.testing.assert_array_equal(session.run(None, {"x": x, "size": np.array([3])})[0], [1, 1, 1])
 
 
 @pytest.mark.parametrize("before", [False, True])

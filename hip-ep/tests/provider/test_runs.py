@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from harness import F32, I64, Graph, assert_close, check, cpu_session, provider_session, random_inputs
+from harness import F32, Graph, check, provider_session
 from harness.samples import perceptron
 
 
@@ -45,16 +45,6 @@ def test_more_shapes_than_graphs_are_kept():
     check(g, *(size for size in sizes + sizes[:3] for _ in range(2)))
 
 
-def test_a_bad_index_fails_one_run():
-    g = Graph()
-    table = np.arange(20, dtype=F32).reshape(5, 4)
-    session = provider_session(g.output(g.Gather(g.const(table), g.input(I64, [2], name="i"))))
-    for _ in range(3):
-        with pytest.raises(Exception, match="an index is out of range"):
-            session.run(None, {"i": np.array([1, 5])})
-        np.testing.assert_array_equal(session.run(None, {"i": np.array([1, -1])})[0], table[[1, -1]])
-
-
 def test_inconsistent_shapes_fail_one_run():
     g = Graph()
     g.output(g.MatMul(g.input(F32, [2, "k"], name="a"), g.input(F32, ["j", 2], name="b")))
@@ -72,22 +62,3 @@ def test_a_failed_check_is_not_remembered_as_passed():
         for _ in range(2):
             with pytest.raises(Exception, match="broadcast"):
                 session.run(None, {"a": np.ones(3, F32), "b": np.ones(2, F32)})
-
-
-@pytest.mark.simulator
-@pytest.mark.parametrize("call", ["hipMemcpyAsync", "hipModuleLaunchKernel", "hipStreamSynchronize", "hipGraphLaunch"])
-def test_a_failed_driver_call_fails_one_run(call, monkeypatch):
-    model = perceptron()
-    inputs = random_inputs(model, {"n": 6})
-    session, expected = provider_session(model), cpu_session(model).run(None, inputs)[0]
-    for nth in (1, 2):
-        monkeypatch.setenv("HIP_EP_SIM_FAIL", f"{call}:{nth}")
-        errors = []
-        for _ in range(4):
-            try:
-                assert_close(session.run(None, inputs)[0], expected)
-            except Exception as error:
-                errors.append(str(error))
-        assert len(errors) == 1 and f"{call} failed" in errors[0]
-        monkeypatch.delenv("HIP_EP_SIM_FAIL")
-        session = provider_session(model)

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use hip_ep_ir::Blob;
-use hip_ep_program::artifact::{Stored, is_inside_folder};
+use hip_ep_program::artifact::{Stored, file_beside};
 
 use crate::protobuf::Message;
 
@@ -37,10 +37,10 @@ pub fn artifacts(model: &Path) -> Result<Vec<(PathBuf, Stored)>> {
             continue;
         }
         let file = String::from_utf8_lossy(payload);
-        ensure!(is_inside_folder(Path::new(&*file)), "{}: its file '{file}' is not within the model's folder", place());
         let path = model.with_file_name(&*file);
         if found.iter().all(|(known, _)| *known != path) {
-            let stored = Stored::open(&path).with_context(|| format!("{}: {}", place(), path.display()))?;
+            let stored = file_beside(model, Path::new(&*file)).map_err(Into::into).and_then(|path| Stored::open(&path));
+            let stored = stored.with_context(|| format!("{}: {}", place(), path.display()))?;
             found.push((path, stored));
         }
     }

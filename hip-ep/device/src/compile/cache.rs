@@ -4,15 +4,17 @@
 //! failure here is a miss: a damaged entry or an unusable disk costs a recompile and nothing else.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 
 /// The folder's name carries the version of the format.
 const FOLDER: &str = "kernels-v1";
+const TEMPORARY: &str = "tmp";
+/// A temporary file older than this has lost its writer.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// Identifies everything that a code object depends on.
 #[derive(PartialEq, Eq, Hash)]
@@ -50,7 +52,10 @@ impl Cache {
 
     pub fn get(&self, key: &Key) -> Option<Vec<u8>> {
         let path = self.dir.as_ref()?.join(key.file_name());
-        let entry = fs::read(&path).ok()?;
+        // The folder may have been swapped since it was checked.
+        let mut file = File::open(&path).ok().filter(|file| file.metadata().is_ok_and(|data| is_trusted(&data)))?;
+        let mut entry = Vec::new();
+        file.read_to_end(&mut entry).ok()?;
         let (checksum, code) = entry.split_first_chunk()?;
         // The time of last use decides what is evicted.
         File::options().write(true).open(&path).and_then(|file| file.set_modified(SystemTime::now())).ok();
@@ -58,17 +63,16 @@ impl Cache {
     }
 
     pub fn put(&self, key: &Key, code: &[u8]) {
-        static WRITES: AtomicU64 = AtomicU64::new(0);
         let Some(dir) = &self.dir else { return };
-        let (name, serial) = (key.file_name(), WRITES.fetch_add(1, Ordering::Relaxed));
-        let temporary = dir.join(format!("{name}.{}.{serial}.tmp", std::process::id()));
-        let entry = [&key.checksum(code), code].concat();
-        if fs::write(&temporary, entry).and_then(|()| fs::rename(&temporary, dir.join(name))).is_err() {
-            fs::remove_file(temporary).ok();
-        }
+        let write = || -> io::Result<()> {
+            let mut file = tempfile::Builder::new().suffix(&format!(".{TEMPORARY}")).tempfile_in(dir)?;
+            file.write_all(&[&key.checksum(code), code].concat())?;
+            file.persist(dir.join(key.file_name())).map(drop).map_err(|failure| failure.error)
+        };
+        write().ok();
     }
 
-    /// Removes the files that were used longest ago, abandoned temporaries among them, until the rest fit the limit.
+    /// Removes abandoned temporary files, and then those that were used longest ago until the rest fit the limit.
     pub fn enforce_limit(&self) {
         let entries = self.dir.iter().flat_map(fs::read_dir).flatten().flatten();
         let describe = |entry: fs::DirEntry| {
@@ -78,9 +82,10 @@ impl Cache {
         let mut files: Vec<_> = entries.filter_map(describe).collect();
         files.sort();
         let mut kept = 0;
-        for (_, size, path) in files.into_iter().rev() {
+        for (used, size, path) in files.into_iter().rev() {
             kept += size;
-            if kept > self.limit_bytes {
+            let is_old = used.elapsed().is_ok_and(|age| age > ABANDONED_AFTER);
+            if kept > self.limit_bytes || (is_old && path.extension() == Some(TEMPORARY.as_ref())) {
                 fs::remove_file(path).ok();
             }
         }
@@ -88,23 +93,30 @@ impl Cache {
 }
 
 /// Creates `dir` for this user alone. The entries are code, so a folder that someone else can write is not used.
-#[cfg(unix)]
 fn make_private(dir: &Path) -> io::Result<()> {
-    use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    let metadata = fs::metadata(dir)?;
-    // SAFETY: `geteuid` has no preconditions.
-    let user = unsafe { libc::geteuid() };
-    if [user, 0].contains(&metadata.uid()) && metadata.mode() & 0o022 == 0 {
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(dir)?;
+    if is_trusted(&fs::metadata(dir)?) {
         return Ok(());
     }
     crate::driver::warn(format_args!("not using the kernel cache {}: other users can write to it", dir.display()));
     Err(io::ErrorKind::PermissionDenied.into())
 }
 
-/// The folder inherits the access list of the user's profile.
+/// Whether only this user, or root, can change a file or folder.
+#[cfg(unix)]
+fn is_trusted(metadata: &fs::Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+
+    // SAFETY: `geteuid` has no preconditions.
+    let user = unsafe { libc::geteuid() };
+    [user, 0].contains(&metadata.uid()) && metadata.mode() & 0o022 == 0
+}
+
+/// The cache inherits the access list of the user's profile.
 #[cfg(not(unix))]
-fn make_private(dir: &Path) -> io::Result<()> {
-    fs::create_dir_all(dir)
+fn is_trusted(_: &fs::Metadata) -> bool {
+    true
 }

@@ -6,10 +6,11 @@
 mod cache;
 mod comgr;
 mod rtc;
+mod scratch;
 mod worker;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -91,6 +92,10 @@ impl Job {
     }
 }
 
+/// Variables through which AMD's compiler takes more flags than ours.
+const FLAG_VARIABLES: [&str; 3] =
+    ["HIPRTC_COMPILE_OPTIONS_APPEND", "HIPRTC_LINK_OPTIONS_APPEND", "AMD_COMGR_DRIVER_OPTIONS_APPEND"];
+
 /// Compiles `sources` for `arch`, such as `gfx1151` or `sm_90a`. No GPU is needed.
 pub fn compile(arch: &str, sources: &[Source<'_>], options: &Options) -> Result<Compiled> {
     if sources.is_empty() {
@@ -98,9 +103,9 @@ pub fn compile(arch: &str, sources: &[Source<'_>], options: &Options) -> Result<
     }
     let job = Job::new(arch, options)?;
     let cache = Cache::open(options.cache_dir.as_deref(), options.cache_limit_bytes);
-    let identity = job.vendor.identity(&job.library);
-    let keys: Vec<Key> =
-        sources.iter().map(|source| Key::new(&[&identity, &job.flags.join(" "), source.text])).collect();
+    let added = FLAG_VARIABLES.map(|name| std::env::var_os(name).unwrap_or_default());
+    let (identity, flags) = (job.vendor.identity(&job.library), format!("{:?} {added:?}", job.flags));
+    let keys: Vec<Key> = sources.iter().map(|source| Key::new(&[&identity, &flags, source.text])).collect();
 
     let mut found = HashMap::new();
     let mut missing = Vec::new();
@@ -118,7 +123,8 @@ pub fn compile(arch: &str, sources: &[Source<'_>], options: &Options) -> Result<
         // Long sources first, so that no worker is left alone with one at the end.
         missing.sort_by_key(|(source, _)| std::cmp::Reverse(source.text.len()));
         let sources: Vec<_> = missing.iter().map(|(source, _)| *source).collect();
-        let result = compile_in_parallel(&job, &sources, &|index, code| {
+        let scratch = (job.vendor == Vendor::Amd).then(|| scratch::substitute(options.cache_dir.as_deref())).flatten();
+        let result = compile_in_parallel(&job, scratch.as_deref(), &sources, &|index, code| {
             let key = missing[index].1;
             cache.put(key, &code);
             found[key].get_or_init(|| code.into());
@@ -133,10 +139,15 @@ pub fn compile(arch: &str, sources: &[Source<'_>], options: &Options) -> Result<
 /// Each worker holds a copy of LLVM.
 const MAX_WORKERS: usize = 16;
 
-fn compile_in_parallel(job: &Job, sources: &[&Source<'_>], done: &(dyn Fn(usize, Vec<u8>) + Sync)) -> Result<()> {
+fn compile_in_parallel(
+    job: &Job,
+    scratch: Option<&Path>,
+    sources: &[&Source<'_>],
+    done: &(dyn Fn(usize, Vec<u8>) + Sync),
+) -> Result<()> {
     let next = AtomicUsize::new(0);
     let work = || {
-        let mut worker = Worker::start(job);
+        let mut worker = Worker::start(job, scratch);
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(source) = sources.get(index) else { return Ok(()) };

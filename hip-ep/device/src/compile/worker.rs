@@ -4,7 +4,7 @@
 //! 64-bit length followed by that many bytes.
 
 use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
 use std::thread::{self, JoinHandle};
 
@@ -63,11 +63,12 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// `None` where there is no `hip-compiler` that speaks our protocol.
-    pub fn start(job: &Job) -> Option<Worker> {
+    /// `None` where there is no `hip-compiler` that speaks our protocol. `scratch` replaces its temporary folder.
+    pub fn start(job: &Job, scratch: Option<&Path>) -> Option<Worker> {
         let (input, childs_input) = channel().ok()?;
         let mut command = Command::new(hip_ep_locate::tool("hip-compiler")?);
         command.arg(FLAG).arg(&job.arch).arg(&job.library).args(&job.flags);
+        command.envs(scratch.iter().flat_map(|dir| [("TMPDIR", dir), ("TMP", dir)]));
         command.stdin(childs_input).stdout(Stdio::piped()).stderr(Stdio::piped());
         #[cfg(windows)]
         {
@@ -98,7 +99,7 @@ impl Worker {
             Ok((_, log)) => Err(String::from_utf8_lossy(&log).into_owned()),
             Err(_) => {
                 let (ending, messages) = self.stop();
-                Err(format!("the compiler crashed ({ending}); it may be too old for this architecture\n{messages}"))
+                Err(format!("the compiler crashed ({ending})\n{messages}"))
             }
         }
     }

@@ -4,6 +4,7 @@
 //! a second container beside the first. Equal constants are stored once.
 
 mod container;
+mod path;
 mod read;
 mod write;
 
@@ -13,7 +14,8 @@ use hip_ep_ir::Graph;
 use serde::{Deserialize, Serialize};
 
 pub use container::VERSION;
-pub use read::{Stored, is_artifact, is_inside_folder};
+pub use path::file_beside;
+pub use read::{Stored, is_artifact};
 pub use write::Weights;
 
 use crate::{Program, Target};

@@ -3,25 +3,20 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hip_ep_ir::{Attribute, Blob, Data, Graph, Op, mlir};
 
 use super::container::{ARTIFACT, Header, SIDECAR, Section};
 use super::write::sidecar_of;
-use super::{Artifact, Build, BuildRecord, Error, Extent, Manifest, Partition, PartitionRecord, Result};
+use super::{Artifact, Build, BuildRecord, Error, Extent, Manifest, Partition, PartitionRecord, Result, file_beside};
 
 /// Whether the file starts as an artifact does.
 pub fn is_artifact(path: &Path) -> io::Result<bool> {
     let mut start = Vec::new();
     File::open(path)?.take(8).read_to_end(&mut start)?;
     Ok(!start.is_empty() && ARTIFACT.starts_with(&start))
-}
-
-/// Whether a path that a file names stays within the folder that it is resolved against.
-pub fn is_inside_folder(path: &Path) -> bool {
-    path.file_name().is_some() && path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 #[allow(unsafe_code)]
@@ -114,11 +109,12 @@ impl Stored {
             Ok(Blob::new(Slice(bytes.clone(), header.range(Section::Weights))))
         };
         let Some(sidecar) = &self.manifest.sidecar else { return checked(&self.bytes, self.header) };
-        let artifact = self.path.as_deref().filter(|_| is_inside_folder(Path::new(&sidecar.file)));
-        let artifact =
-            artifact.ok_or_else(|| Error::Damaged(format!("its weights file '{}' is not beside it", sidecar.file)))?;
-        let open = |path: &Path| {
-            let bytes = map(path)?;
+        let artifact = self
+            .path
+            .as_deref()
+            .ok_or_else(|| Error::Damaged(format!("its weights file '{}' is not beside it", sidecar.file)))?;
+        let open = |name: &Path| {
+            let bytes = map(&file_beside(artifact, name)?)?;
             let header = Header::read(&bytes, SIDECAR)?;
             if header.size_and_checksum(Section::Weights) != (sidecar.size, sidecar.checksum) {
                 return Err(Error::WrongSidecar);
@@ -127,8 +123,8 @@ impl Stored {
         };
         // The two files may have been renamed together.
         let path = artifact.with_file_name(&sidecar.file);
-        open(&path).or_else(|error| {
-            open(&sidecar_of(artifact))
+        open(Path::new(&sidecar.file)).or_else(|error| {
+            open(&sidecar_of(Path::new(artifact.file_name().unwrap_or_default())))
                 .map_err(|_| Error::Sidecar { path: path.display().to_string(), source: Box::new(error) })
         })
     }

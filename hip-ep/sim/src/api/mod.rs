@@ -26,9 +26,10 @@ macro_rules! export {
 mod device;
 mod memory;
 mod module;
+mod report;
 mod stream;
 
-pub use self::{device::*, memory::*, module::*, stream::*};
+pub use self::{device::*, memory::*, module::*, report::*, stream::*};
 
 /// A stream, event, module, function or graph: opaque, and the size of a pointer.
 pub type Handle = usize;
