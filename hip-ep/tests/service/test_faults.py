@@ -56,6 +56,7 @@ def fail_in_turn(function, runs, monkeypatch, capfd):
         report, log = simulator_report(), capfd.readouterr().err
         failed = report["failed"]
         if failed is None:
+            monkeypatch.delenv("HIP_EP_SIM_FAIL")
             return hit
         hit.add(failed)
         assert len(errors) <= 1 and all(f"{failed} failed" in error for error in errors), (nth, failed, errors)

@@ -24,12 +24,14 @@ def python_path(version):
     return f"{folder}:{ROOT / 'hip-ep/tests'}"
 
 
-@pytest.mark.parametrize("version", ["1.22.1", "1.23.2"])
-def test_an_older_version_gets_a_message(version):
+def test_an_older_version_gets_a_message():
+    # The only one whose Python can load a plugin.
+    version = "1.23.2"
     code = f"""
     import pytest
+    from harness.sessions import provider_device
     with pytest.raises(Exception, match="hip-ep needs ONNX Runtime 1.24 or later, not {version}"):
-        provider_session(perceptron())
+        provider_device()
     cpu_session(perceptron()).run(None, random_inputs(perceptron(), {{"n": 3}}))
     """
     run_python(code, PYTHONPATH=python_path(version))
