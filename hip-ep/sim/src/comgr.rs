@@ -93,21 +93,44 @@ impl Disassembler {
         Ok(info)
     }
 
+    /// The text and the size of the instruction at `offset`.
+    fn instruction(&self, info: u64, code: &[u8], offset: usize) -> Option<(String, usize)> {
+        let (mut request, mut size) = (Request { code, text: String::new() }, 4);
+        // SAFETY: the request outlives the call, and the callbacks expect its type.
+        let status = unsafe { (self.disassemble)(info, offset as u64, (&raw mut request).cast(), &mut size) };
+        (status == 0).then_some((request.text, size.max(4) as usize))
+    }
+
+    /// Reads one of a newer compiler's 16-bit instructions, which an older comgr refuses, as a relative that it knows.
+    fn through_relative(&self, info: u64, word: u32, rest: &[u8]) -> Option<(String, usize)> {
+        const UPPER_HALF: u32 = 128 << 17;
+        const MOV_B16: u32 = 0xd59c;
+        const MOV_B32: u32 = 0xd581;
+        let read = |word: u32| self.instruction(info, &[&word.to_le_bytes(), &rest[..rest.len().min(8)]].concat(), 0);
+        if word >> 25 == 0x3f && word & UPPER_HALF != 0 {
+            // VOP1, writing the upper half of a register.
+            read(word & !UPPER_HALF).map(|(text, size)| (text.replacen(',', ".h,", 1), size))
+        } else if word >> 16 == MOV_B16 {
+            // Its `op_sel` is left to `mended`.
+            read(MOV_B32 << 16 | word & 0x87ff).map(|(text, size)| (text.replacen("_b32", "_b16", 1), size))
+        } else {
+            None
+        }
+    }
+
     /// Each instruction with its offset, `code` itself being at `start`. A word that is none becomes `.long`.
     pub fn text(&mut self, arch: &'static str, code: &[u8], start: u32) -> Result<Vec<(u32, String)>> {
         let (info, mut lines, mut offset) = (self.info(arch)?, Vec::new(), 0);
-        while let Some(word) = code.get(offset..).and_then(<[u8]>::first_chunk) {
-            let (mut request, mut size) = (Request { code, text: String::new() }, 4);
-            if PADDING.contains(word) {
-                request.text = "s_nop".into();
+        while let Some((bytes, rest)) = code.get(offset..).and_then(<[u8]>::split_first_chunk) {
+            let word = u32::from_le_bytes(*bytes);
+            let (text, size) = if PADDING.contains(bytes) {
+                ("s_nop".into(), 4)
             } else {
-                // SAFETY: the request outlives the call, and the callbacks expect its type.
-                if unsafe { (self.disassemble)(info, offset as u64, (&raw mut request).cast(), &mut size) } != 0 {
-                    (request.text, size) = (format!(".long {:#010x}", u32::from_le_bytes(*word)), 4);
-                }
-            }
-            lines.push((start + offset as u32, mended(request.text, u32::from_le_bytes(*word))));
-            offset += size.max(4) as usize;
+                let read = self.instruction(info, code, offset).or_else(|| self.through_relative(info, word, rest));
+                read.unwrap_or_else(|| (format!(".long {word:#010x}"), 4))
+            };
+            lines.push((start + offset as u32, mended(text, word)));
+            offset += size;
         }
         Ok(lines)
     }

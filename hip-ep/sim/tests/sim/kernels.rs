@@ -136,6 +136,16 @@ fn register_halves_that_only_newer_compilers_select() {
             }),
             // v_mov_b16_e32 v0.h, v1.h
             (r#"asm(".long 0x7f003981" : "+{v0}"(y) : "{v1}"(x))"#, |x, l| x[l] & 0xffff_0000 | 7),
+            // v_cvt_f16_u16_e32 v0.h, v1.l
+            (r#"asm(".long 0x7f00a101" : "+{v0}"(y) : "{v1}"(x))"#, |x, l| {
+                u32::from(half::f16::from_f32((x[l] & 0xffff) as f32).to_bits()) << 16 | 7
+            }),
+            // v_mov_b16_e64 v0.h, v1.l
+            (r#"asm(".long 0xd59c4000, 0x00000101" : "+{v0}"(y) : "{v1}"(x))"#, |x, l| x[l] << 16 | 7),
+            // v_mov_b16_e64 v0.l, v1.h
+            (r#"asm(".long 0xd59c0800, 0x00000101" : "+{v0}"(y) : "{v1}"(x))"#, |x, l| x[l] >> 16),
+            // v_mov_b16_e64 v0.l, 0x1234
+            (r#"asm(".long 0xd59c0000, 0x000000ff, 0x1234" : "+{v0}"(y))"#, |_, _| 0x1234),
         ],
     );
 }
