@@ -26,8 +26,11 @@ def test_dynamic_quantization():
 @pytest.mark.parametrize("right", [U8, I8])
 def test_integer_products_are_exact(right):
     g = Graph()
-    a, b = g.input(U8, [2, "m", 700], (0, 256)), g.weight(right, [700, 19], (0, 256) if right == U8 else (-128, 128))
-    g.output(g.MatMulInteger(a, b, g.input(U8, []), g.weight(right, [19])))
+    b, zeros = np.split(g.rng.integers(0, 256, (701, 19)).astype(right), [700])
+    g.output(g.MatMulInteger(g.input(U8, [2, "m", 700], (0, 256)), b, g.input(U8, []), zeros[0]))
+    # On a processor without VNNI, the CPU provider's product of unsigned and signed bytes saturates.
+    check(g, {"m": 5}, reference=lambda a, zero: (a.astype(I32) - zero) @ (b.astype(I32) - zeros))
+    g = Graph()
     g.output(
         g.ConvInteger(g.input(U8, [1, 4, "m", 6]), g.weight(U8, [6, 2, 3, 3]), U8(9), U8(50), group=2, pads=[1] * 4)
     )

@@ -107,7 +107,8 @@ class Builder:
         # The values that each node uses, those of its subgraphs included.
         self._uses: list[list[Value]] = []
         self._numbers = itertools.count()
-        self._dtypes = self.random.choice([[F32], [F16], [F32, F16, I32, I64], [F16, F32], [F32, F64, I64]])
+        mixes: list[list[Any]] = [[F32], [F16], [F32, F16, I32, I64], [F16, F32], [F32, F64, I64]]
+        self._dtypes = self.random.choice(mixes)
         self._dims = [fixed(self.size()) for _ in range(5)]
         sizes = [1, 2, 3, 4, 6, 8, 9, 16, 21, 40] + [0, 0] * self.chance(0.25)
         self._dims += [tuple(self.random.choices(sizes, k=CASES)) for _ in range(self.random.choice([0, 2, 4]))]

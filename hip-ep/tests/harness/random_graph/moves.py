@@ -443,7 +443,7 @@ def loop(b: Builder, x: Value) -> object:
     )
     nodes = [helper.make_node("Sub", [y.name, old], [new])]
     nodes += [helper.make_node("Identity", [going], [again]), helper.make_node("Abs", [old], [kept])]
-    types = [(turn, I64, 0), (going, BOOL, 0), (old, x.dtype, x.rank)]
+    types: list[tuple[str, Any, int]] = [(turn, I64, 0), (going, BOOL, 0), (old, x.dtype, x.rank)]
     inputs = [helper.make_tensor_value_info(name, element_type(dtype), [None] * rank) for name, dtype, rank in types]
     turns = b.given([np.array(case + 1, I64) for case in range(CASES)])
     return b.ops("Loop", 2, turns, True, x, body=subgraph(nodes, inputs, [again, new, kept]), captures=[y])
