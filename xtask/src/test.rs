@@ -60,6 +60,9 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     stage("Python tests", &|| {
         let workers = options.jobs.map_or("auto".to_owned(), |jobs| jobs.to_string());
         let pytest = pytest(sh, &python, dirs).env("MLIR_OPT", deps::mlir_opt(sh)?);
+        if args.full {
+            deps::conda(sh, "device-libs")?;
+        }
         Ok(pytest.args(["--quiet", "--dist=worksteal", "--durations=10", "--numprocesses", &workers]).run()?)
     });
     ensure!(failed.is_empty(), "these stages failed: {}", failed.join(", "));
