@@ -11,6 +11,8 @@ def register(install: Path) -> Any:
     library = install / ("bin/hipgpu.dll" if sys.platform == "win32" else "lib/libhipgpu.so")
     if not library.is_file():
         sys.exit(f"error: there is no {library}; run `cargo xtask build`, or give --install-dir")
+    # ONNX Runtime warns of each float16 constant that it cannot fold.
+    ort.set_default_logger_severity(3)
     ort.register_execution_provider_library("hipgpu", str(library.resolve()))
     devices = [device for device in ort.get_ep_devices() if device.ep_name == "hipgpu"]
     if not devices:

@@ -60,14 +60,16 @@ pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Ge
         tiles::choose(fused.target, a.dtype, &space, true).into_iter().map(|(when, tile)| (when, Way::Tiled(tile)));
     let packing = format!("{}, {bits}, {block}", storage_type(a.dtype));
     let variant = |(condition, way)| match way {
-        Way::Streamed(rows) => stream(fused, node, &packing, sizes.unwrap_or_default(), rows, condition),
+        Way::Streamed(rows) => stream(fused, node, (bits, block), sizes.unwrap_or_default(), rows, condition),
         Way::Tiled(tile) => {
             // A thread's chunks come from one unit and one block.
             let (count, run) = (i64::from(128 / a.dtype.bits()), i64::from(block.min(128 / bits)));
             let span =
                 (tile.columns * tile.depth_bytes / 16 / tile.threads()).min(tile.depth_bytes / 16).min(run / count);
             let fetch_b = |e: &mut Emitter<'_, '_>, _| {
-                weights(e, node, (span * count * i64::from(bits) / 32).max(1));
+                e.accessor("words", node.inputs[1], (span * count * i64::from(bits) / 32).max(1));
+                e.accessor("scale", node.inputs[2], 1);
+                e.accessor("zero", node.inputs[3], 1);
                 let length = e.index(&a.shape[2]);
                 e.line(format!(
                     "auto fetch_b = quantized_weights<{packing}, {span}, Index>({length}, words, scale, zero);"
@@ -78,13 +80,6 @@ pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Ge
         }
     };
     reachable(streamed.into_iter().filter(|_| sizes.is_some()).chain(tiles)).into_iter().map(variant).collect()
-}
-
-/// Writes the functions that give `count` words of weights, and a block's scale and zero point.
-fn weights(e: &mut Emitter<'_, '_>, node: &Node, count: i64) {
-    for (name, operand, width) in [("words", 1, count), ("scale", 2, 1), ("zero", 3, 1)] {
-        e.accessor(name, node.inputs[operand], width);
-    }
 }
 
 /// The tiles of eight columns that a workgroup takes, and the turns in a slice.
@@ -103,7 +98,7 @@ fn shares(fused: &Fused<'_>, units: i64, columns: i64) -> (i64, i64) {
 fn stream(
     fused: &Fused<'_>,
     node: &Node,
-    packing: &str,
+    (bits, block): (u32, u32),
     (units, columns): (i64, i64),
     rows: i64,
     condition: Expr,
@@ -133,14 +128,34 @@ fn stream(
             e.accessor("activations", node.inputs[0], width);
         }
     }
-    weights(&mut e, node, 4);
+    // By group, tile, column in it, turn and unit in it, each address is a plain sum.
+    let (unit, block) = (i64::from(128 / bits), i64::from(block));
+    let extents = [
+        space[0].clone(),
+        space[2].div_ceil(8),
+        8.into(),
+        ((units + 3) / 4).into(),
+        4.into(),
+        (unit / block).max(1).into(),
+    ];
+    let place = |at: &[Expr], last: Expr| vec![at[0].clone(), &at[1] * 8 + &at[2], last];
+    e.accessor_by("words", node.inputs[1], 4, &extents[..5], |at| place(at, &at[3] * 16 + &at[4] * 4));
+    for (name, operand) in [("scale", node.inputs[2]), ("zero", node.inputs[3])] {
+        e.accessor_by(name, operand, 1, &extents, |at| {
+            place(at, ((&at[3] * 4 + &at[4]) * unit).div_floor(block) + &at[5])
+        });
+    }
     let (ways, (tiles, depth)) = (finisher(&mut e, node, 1), shares(fused, units, columns));
-    let sizes = space.each_ref().map(|size| e.index(size)).join(", ");
+    let sizes = [&space[0], &space[1]].map(|size| e.index(size)).join(", ");
     let constant = fused.is_constant(&node.inputs[1..]);
-    let parameters = format!("{packing}, {units}, {rows}, {ways}, {tiles}, {depth}, {THREADS}, {constant}, Index");
+    let parameters = format!(
+        "{ty}, {bits}, {block}, {units}, {columns}, {rows}, {ways}, {tiles}, {depth}, {THREADS}, {constant}, Index"
+    );
     e.line(format!("stream_weights<{parameters}>({sizes}, prepare, activations, words, scale, zero, finish);"));
 
     let workgroups = &space[0] * space[1].div_ceil(rows) * space[2].div_ceil(8 * tiles);
-    let shape = Shape::new(format!("gemv_{ty}_{rows}"), THREADS, workgroups);
+    // One row leaves room for the next kernel's workgroups, which request their weights meanwhile.
+    let resident = if rows == 1 && bits > 2 { 4 } else { 1 };
+    let shape = Shape { resident, ..Shape::new(format!("gemv_{ty}_{rows}"), THREADS, workgroups) };
     e.finish(Shape { templates: vec![include_str!("../kernels/quantized_rows.hip")], awaits: true, condition, ..shape })
 }

@@ -18,6 +18,8 @@ pub struct Shape {
     /// The text of the templates that it uses.
     pub templates: Vec<&'static str>,
     pub threads: i64,
+    /// The workgroups whose registers must fit one of NVIDIA's processors. Its compiler uses all that it may.
+    pub resident: i64,
     pub shared_bytes: i64,
     pub workgroups: Expr,
     /// Whether its template decides when to wait for the kernel before it, and when to let the next start.
@@ -31,6 +33,7 @@ impl Shape {
             stem: stem.into(),
             templates: Vec::new(),
             threads,
+            resident: 1,
             shared_bytes: 0,
             workgroups,
             awaits: false,
@@ -137,7 +140,12 @@ impl<'k, 'g> Emitter<'k, 'g> {
         own.head += if shape.awaits { "" } else { "  await_predecessor();\n  admit_successor();\n" };
         let rest = format!("({}) {{\n{}{}}}\n", own.parameter_list(), own.head, self.text);
         let name = format!("{}_{:012x}", shape.stem, fingerprint(&[&function[..], &rest].concat()) >> 16);
-        let source = format!("{}{function}\nKERNEL({}) {name}{rest}", shape.templates.concat(), shape.threads);
+        let source = format!(
+            "{}{function}\nKERNEL({}, {}) {name}{rest}",
+            shape.templates.concat(),
+            shape.threads,
+            shape.resident
+        );
         Generated {
             source: KernelSource {
                 name,

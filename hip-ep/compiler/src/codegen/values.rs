@@ -187,14 +187,28 @@ impl Emitter<'_, '_> {
     /// Writes the function `name`, from coordinates to the `width` elements of `value` that start there, as they
     /// lie in memory. The last coordinate counts in units of `width`.
     pub fn accessor(&mut self, name: &str, value: ValueId, width: i64) {
+        let mut extents = self.fused.ty(value).shape.clone();
+        let last = extents.len() - 1;
+        extents[last] = extents[last].div_floor(width);
+        self.accessor_by(name, value, width, &extents, |at| [&at[..last], &[&at[last] * width]].concat());
+    }
+
+    /// The same from parameters with these extents, which `start` turns into the first element's coordinates.
+    pub fn accessor_by(
+        &mut self,
+        name: &str,
+        value: ValueId,
+        width: i64,
+        extents: &[Expr],
+        start: impl FnOnce(&[Expr]) -> Vec<Expr>,
+    ) {
         let ty = self.fused.ty(value);
-        let parameters: Vec<String> = (0..ty.rank()).map(|axis| format!("Index i{axis}")).collect();
+        let parameters: Vec<String> = (0..extents.len()).map(|axis| format!("Index i{axis}")).collect();
         self.braces(&format!("auto {name} = [&]({}) LAMBDA", parameters.join(", ")), ";", |e| {
-            let unit = |axis: usize| if axis + 1 == ty.rank() { width } else { 1 };
-            let mut coordinate =
-                |(axis, size): (usize, &Expr)| e.variable(format!("i{axis}"), size.div_floor(unit(axis)));
-            let mut at: Vec<Expr> = ty.shape.iter().enumerate().map(&mut coordinate).collect();
-            at[ty.rank() - 1] = &at[ty.rank() - 1] * width + e.lanes(width);
+            let given: Vec<Expr> =
+                extents.iter().enumerate().map(|(axis, size)| e.variable(format!("i{axis}"), size)).collect();
+            let mut at = start(&given);
+            at[ty.rank() - 1] = &at[ty.rank() - 1] + e.lanes(width);
             // A conversion to the computing type and back would make the thread wait for the load.
             if let Some(Location { operand, address, present }) = e.locate(value, &at)
                 && let Some(start) = if width == 1 { Some(address) } else { e.vector_start(&address, ty.dtype) }
@@ -202,7 +216,7 @@ impl Emitter<'_, '_> {
                 && ty.dtype.is_half()
             {
                 let offset = e.index(&start);
-                return e.line(format!("return load_pack<{width}>(in{operand} + as_unsigned((Index)({offset})));"));
+                return e.line(format!("return load_pack<{width}>(element(in{operand}, (Index)({offset})));"));
             }
             let local = e.value(value, &at);
             let pack = e.pack(ty.dtype, &local);

@@ -4,7 +4,7 @@
 #define DEVICE __attribute__((device, always_inline)) inline
 #define LAMBDA __attribute__((always_inline))
 #define SHARED __attribute__((shared))
-#define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define KERNEL(threads, resident) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #define SHARED_BYTES(name, bytes) SHARED __attribute__((aligned(16))) char name[bytes]
 
 #define VECTOR(type, n) type __attribute__((ext_vector_type(n)))
@@ -32,10 +32,16 @@ DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
 // A kernel starts only when the one before it has finished.
 DEVICE void admit_successor() {}
 DEVICE void await_predecessor() {}
 #define UNALIASED __restrict__
+
+// An unsigned offset of 32 bits takes one register, beside a base that all threads share.
+template <typename T> DEVICE const T* element(const T* base, i32 offset) { return base + (u32)offset; }
+template <typename T> DEVICE const T* element(const T* base, i64 offset) { return base + offset; }
 
 // Saying where an address points spares the slower flat instructions.
 template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)(__attribute__((address_space(1))) T*)address; }

@@ -39,7 +39,7 @@ template <typename I> DEVICE u8 load(const u4* base, I offset) { return nibble(b
 template <typename I> DEVICE i8 load(const i4* base, I offset) { return nibble(base[as_unsigned(offset) / 2], offset & 1); }
 
 template <typename Wide, int N, typename T, typename I> DEVICE void load(Wide (&lanes)[N], const T* base, I offset) {
-  const Pack<T, N> pack = load_pack<N>(base + as_unsigned(offset));
+  const Pack<T, N> pack = load_pack<N>(element(base, offset));
   LANES(N) lanes[l] = widen(pack.at[l]);
 }
 

@@ -4,7 +4,7 @@
 #define DEVICE __device__ __forceinline__
 #define LAMBDA
 #define SHARED __shared__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 // More than 48 KB can only be asked for at launch.
 #define SHARED_BYTES(name, bytes) extern __shared__ __align__(1024) char name[]
 
@@ -39,6 +39,8 @@ DEVICE u32 thread_id() { return threadIdx.x; }
 DEVICE u32 wave_id() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 DEVICE u32 workgroup_id() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
+// Keeps the compiler from moving loads across this point, which all lanes must reach.
+DEVICE void keep_order() { __syncwarp(); }
 
 // From Hopper on, a kernel may start while the one before it runs. Until it has awaited that one, it may read only
 // weights and its parameter block. Loads through a restricted pointer could be moved ahead of the wait.
@@ -51,7 +53,14 @@ DEVICE void await_predecessor() {}
 #endif
 #define UNALIASED
 
-template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)__cvta_global_to_generic(address); }
+// A signed offset cannot wrap, so its constant part can go into the instruction.
+template <typename T, typename I> DEVICE const T* element(const T* base, I offset) { return base + offset; }
+
+// NVRTC 13.0 can loop for ever on `__cvta_global_to_generic`.
+template <typename T> DEVICE T* global_pointer(u64 address) {
+  __builtin_assume(__isGlobal((T*)address));
+  return (T*)address;
+}
 
 // The word of the lane whose number differs from this one's by the bits of MASK.
 template <int MASK> DEVICE u32 exchange_word(u32 word) { return __shfl_xor_sync(0xffffffff, word, MASK); }

@@ -6,97 +6,93 @@
 // have used one. Within a block the sum of (q - zero) * a is the sum of q * a less zero times the sum of a, so the
 // inner loop multiplies bare integers.
 
-// The sums of one lane over one block: of activations times weights plus OFFSET, and of activations alone.
-template <typename T, int ROWS> struct BlockSums {
-  static constexpr float OFFSET = 0.0f;
-  typedef Pack<T, 16 / sizeof(T)> Activations;
-  float weighted[ROWS] = {}, plain[ROWS] = {};
-
-  // Adds a chunk of each row. `pair` gives two weights, one in each half of a word, with the bits of its second argument set.
-  template <typename Row, typename Pair> DEVICE void add(Row row, Pair pair) {
-    LANES(ROWS) {
-      const Activations a = row(l);
-      UNROLL for (int at = 0; at < 16 / sizeof(T); ++at) {
-        weighted[l] += widen(a.at[at]) * (float)(pair(at / 2, 0) >> at % 2 * 16 & 0xffff);
-        plain[l] += widen(a.at[at]);
-      }
+// Gives, for one lane and CHUNKS chunks of one row, the sum of activations times weights less `zero`. `pair` gives
+// two weights, one in each half of a word, with the bits of its second argument set.
+template <int CHUNKS, typename T, typename Row, typename Pair> DEVICE float weigh(T*, Row row, Pair pair, float zero) {
+  constexpr int COUNT = 16 / sizeof(T);
+  float weighted = 0.0f, plain = 0.0f;
+  LANES(CHUNKS) {
+    const Pack<T, COUNT> a = row(l);
+    UNROLL for (int at = 0; at < COUNT; ++at) {
+      weighted += widen(a.at[at]) * (float)(pair((l * COUNT + at) / 2, 0) >> at % 2 * 16 & 0xffff);
+      plain += widen(a.at[at]);
     }
   }
-};
+  return weighted - zero * plain;
+}
 
 // An integer in the low bits of the half 1024 is 1024 more than itself.
 constexpr u32 TWICE_1024 = 0x64006400, TWICE_ONE = 0x3c003c00;
 
-template <int ROWS> struct BlockSums<f16, ROWS> {
-  static constexpr float OFFSET = 1024.0f;
-  static constexpr int EVEN_ROWS = ROWS + ROWS % 2;
-  float weighted[EVEN_ROWS] = {}, plain[EVEN_ROWS] = {};
-
 #ifdef __CUDA_ARCH__
-  // There is no packed dot product, so a tensor core stands in. Its left operand holds the lanes' weights above
-  // ones. Two columns of the right one belong to each unit, and are zero beside every other unit's weights.
-  template <typename Row, typename Pair> DEVICE void add(Row row, Pair pair) {
-    const u32 lane = thread_id() % 32, side = lane / 4 % 2;
-    UNROLL for (int first = 0; first < ROWS; first += 2) {
-      Pack<u32, 4> a = {};
-      if (lane / 8 == lane % 4 && first + side < ROWS) a = bits_as<Pack<u32, 4>>(row(first + side));
-      LANES(2) {
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %6, %5, %6}, {%7, %8}, {%0, %1, %2, %3};"
-            : "+f"(weighted[first]), "+f"(weighted[first + 1]), "+f"(plain[first]), "+f"(plain[first + 1])
-            : "r"(pair(2 * l, TWICE_1024)), "r"(pair(2 * l + 1, TWICE_1024)), "r"(TWICE_ONE), "r"(a.at[2 * l]), "r"(a.at[2 * l + 1]));
-      }
+DEVICE void multiply_pairs(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// There is no packed dot product, so a tensor core stands in. The upper and lower half of its left operand hold
+// the weights of two chunks. Each unit has a column of the right one for either chunk, which is zero beside every
+// other unit's weights.
+template <int CHUNKS, typename Row, typename Pair> DEVICE float weigh(f16*, Row row, Pair pair, float zero) {
+  const u32 lane = thread_id() % 32;
+  float weighted[4] = {}, plain[4] = {};
+  UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+    Pack<u32, 4> a = {};
+    if (lane / 8 == lane % 4) a = bits_as<Pack<u32, 4>>(row(chunk + lane / 4 % 2));
+    LANES(2) {
+      auto own = [&](int at) LAMBDA { return pair(4 * chunk + 2 * l + at, TWICE_1024); };
+      multiply_pairs(weighted, own(0), own(4), own(1), own(5), a.at[2 * l], a.at[2 * l + 1]);
+      multiply_pairs(plain, TWICE_ONE, TWICE_ONE, TWICE_ONE, TWICE_ONE, a.at[2 * l], a.at[2 * l + 1]);
     }
   }
+  return weighted[0] + weighted[3] - (zero + 1024.0f) * (plain[0] + plain[3]);
+}
 #else
-  template <typename Row, typename Pair> DEVICE void add(Row row, Pair pair) {
-    LANES(ROWS) {
-      const auto a = bits_as<Pack<u32, 4>>(row(l));
-      UNROLL for (int at = 0; at < 4; ++at) {
-        weighted[l] = pair_dot(a.at[at], pair(at, TWICE_1024), weighted[l]);
-        plain[l] = pair_dot(a.at[at], TWICE_ONE, plain[l]);
-      }
+template <int CHUNKS, typename Row, typename Pair> DEVICE float weigh(f16*, Row row, Pair pair, float zero) {
+  float weighted = 0.0f, plain = 0.0f;
+  LANES(CHUNKS) {
+    const auto a = bits_as<Pack<u32, 4>>(row(l));
+    UNROLL for (int at = 0; at < 4; ++at) {
+      weighted = pair_dot(a.at[at], pair(4 * l + at, TWICE_1024), weighted);
+      plain = pair_dot(a.at[at], TWICE_ONE, plain);
     }
   }
+  return weighted - (zero + 1024.0f) * plain;
+}
 #endif
-};
 
 // `prepare` runs once the kernel before has finished, and before `activations` is called. `finish` takes the sums
 // of WAYS neighbouring columns.
-template <typename T, int BITS, int BLOCK, int UNITS, int ROWS, int WAYS, int TILES, int DEPTH, int THREADS, bool CONSTANT,
+template <typename T, int BITS, int BLOCK, int UNITS, int COLUMNS, int ROWS, int WAYS, int TILES, int DEPTH, int THREADS, bool CONSTANT,
           typename Index, typename Prepare, typename Activations, typename Words, typename Scale, typename Zero, typename Finish>
-DEVICE void stream_weights(Index groups, Index rows, Index columns, Prepare prepare, Activations activations, Words words,
+DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activations activations, Words words,
                            Scale scale, Zero zero, Finish finish) {
   // A run is the part of a unit that has one scale.
   constexpr int UNIT = 128 / BITS, RUN = BLOCK < UNIT ? BLOCK : UNIT, CHUNK = 16 / sizeof(T);
   constexpr int TURNS = (UNITS + 3) / 4, SLICES = (TURNS + DEPTH - 1) / DEPTH, WAVES = THREADS / 32;
-  constexpr bool RAGGED = UNITS % (4 * DEPTH) != 0;
   SHARED float partial[SLICES][ROWS][TILES * 8];
 
-  const u32 down = quotient<Index>(rows + ROWS - 1, ROWS), across = quotient<Index>(columns + 8 * TILES - 1, 8 * TILES);
+  const u32 down = quotient<Index>(rows + ROWS - 1, ROWS), across = (COLUMNS + 8 * TILES - 1) / (8 * TILES);
   if (workgroup_id() >= (u32)groups * down * across) return;
   const Index g = workgroup_id() / down / across, first_row = workgroup_id() % down * ROWS;
-  const Index first_column = workgroup_id() / down % across * (8 * TILES);
-  const u32 items = least<u32>(quotient<Index>(columns - first_column + 7, 8), TILES) * SLICES;
+  const u32 first_tile = workgroup_id() / down % across * TILES, items = least<u32>((COLUMNS + 7) / 8 - first_tile, TILES) * SLICES;
   const u32 wave = wave_id(), own_column = thread_id() % 32 / 4, own_unit = thread_id() % 4;
 
   struct Turn {
     Pack<u32, 4> packed;
-    decltype(scale(0, 0, 0)) scales[UNIT / RUN];
-    decltype(zero(0, 0, 0)) zeros[UNIT / RUN];
-  } held[DEPTH] = {};
-  auto exists = [&](u32 item, int turn) LAMBDA { return !RAGGED || item % SLICES * DEPTH + turn < TURNS; };
-  auto wanted_unit = [&](u32 item, int turn) LAMBDA { return (item % SLICES * DEPTH + turn) * 4 + own_unit; };
-  auto unit_of = [&](u32 item, int turn) LAMBDA -> Index {
-    return UNITS % 4 == 0 ? wanted_unit(item, turn) : least<u32>(wanted_unit(item, turn), UNITS - 1);
-  };
-  auto request = [&](u32 item, int turn) LAMBDA {
-    if (item >= items || !exists(item, turn)) return;
-    const Index column = least<Index>(first_column + item / SLICES * 8 + own_column, columns - 1), unit = unit_of(item, turn);
-    held[turn].packed = words(g, column, unit);
-    LANES(UNIT / RUN) {
-      const Index block = quotient<Index>(unit * UNIT + l * RUN, BLOCK);
-      held[turn].scales[l] = scale(g, column, block), held[turn].zeros[l] = zero(g, column, block);
-    }
+    decltype(scale(0, 0, 0, 0, 0, 0)) scales[UNIT / RUN];
+    decltype(zero(0, 0, 0, 0, 0, 0)) zeros[UNIT / RUN];
+  } held[DEPTH];
+  auto turn_of = [&](u32 item, int step) LAMBDA { return (Index)(item % SLICES) * DEPTH + step; };
+  auto exists = [&](u32 turn) LAMBDA { return TURNS % DEPTH == 0 || turn < TURNS; };
+  // Lanes past the end of a row, or of the columns, repeat the last.
+  auto unit_of = [&](u32 turn) LAMBDA { return UNITS % 4 == 0 ? own_unit : least<u32>(own_unit, UNITS - 1 - 4 * turn); };
+  auto request = [&](u32 item, int step) LAMBDA {
+    const Index tile = first_tile + item / SLICES, turn = turn_of(item, step);
+    if (item >= items || !exists(turn)) return;
+    const u32 column = COLUMNS % 8 == 0 ? own_column : least<u32>(own_column, COLUMNS - 1 - 8 * tile), unit = unit_of(turn);
+    held[step].packed = words(g, tile, column, turn, unit);
+    LANES(UNIT / RUN) held[step].scales[l] = scale(g, tile, column, turn, unit, l), held[step].zeros[l] = zero(g, tile, column, turn, unit, l);
   };
 
   // Weights do not depend on the kernel before, so their first slices need not wait for it.
@@ -108,21 +104,21 @@ DEVICE void stream_weights(Index groups, Index rows, Index columns, Prepare prep
 
   _Pragma("unroll 1") for (u32 item = wave; item < items; item += WAVES) {
     float sums[ROWS] = {};
-    UNROLL for (int turn = 0; turn < DEPTH; ++turn) {
-      if (exists(item, turn)) UNROLL for (int run = 0; run < UNIT / RUN; ++run) {
-        BlockSums<T, ROWS> block;
-        UNROLL for (int k = run * RUN; k < (run + 1) * RUN; k += CHUNK) {
-          const Index chunk = unit_of(item, turn) * (UNIT / CHUNK) + k / CHUNK;
-          auto row = [&](Index row) LAMBDA { return activations(g, least<Index>(first_row + row, rows - 1), chunk); };
-          block.add(row, [&](int pair, u32 set) LAMBDA {
-            const int bit = (k / 2 + pair) * BITS;
-            return mask_and_set(held[turn].packed.at[bit / 16] >> bit % 16, ((1 << BITS) - 1) * 0x10001, set);
-          });
-        }
-        const float factor = widen(held[turn].scales[run].at[0]), offset = widen(held[turn].zeros[run].at[0]) + block.OFFSET;
-        if (UNITS % 4 == 0 || wanted_unit(item, turn) < UNITS) LANES(ROWS) sums[l] += factor * (block.weighted[l] - offset * block.plain[l]);
+    UNROLL for (int step = 0; step < DEPTH; ++step) {
+      const Index turn = turn_of(item, step), unit = 4 * turn + (Index)unit_of(turn);
+      if (exists(turn)) UNROLL for (int run = 0; run < UNIT / RUN; ++run) LANES(ROWS) {
+        auto row = [&](Index chunk) LAMBDA {
+          return activations(g, ROWS == 1 ? first_row : least<Index>(first_row + l, rows - 1), unit * (UNIT / CHUNK) + run * (RUN / CHUNK) + chunk);
+        };
+        auto pair = [&](int at, u32 set) LAMBDA {
+          const int bit = (run * RUN / 2 + at) * BITS;
+          return mask_and_set(held[step].packed.at[bit / 16] >> bit % 16, ((1 << BITS) - 1) * 0x10001, set);
+        };
+        const float sum = weigh<RUN / CHUNK>((T*)nullptr, row, pair, widen(held[step].zeros[run].at[0]));
+        if (UNITS % 4 == 0 || 4 * turn + own_unit < UNITS) sums[l] += widen(held[step].scales[run].at[0]) * sum;
       }
-      request(item + WAVES, turn);
+      request(item + WAVES, step);
+      keep_order();
     }
     LANES(ROWS) {
       const float sum = fold_lanes<1, 4, float>(sums[l], [&](float a, float b) { return a + b; });
@@ -133,8 +129,8 @@ DEVICE void stream_weights(Index groups, Index rows, Index columns, Prepare prep
   barrier();
   constexpr int RESULTS = 8 * TILES / WAYS;
   _Pragma("unroll 1") for (u32 at = thread_id(); at < ROWS * RESULTS; at += THREADS) {
-    const Index row = first_row + at / RESULTS, result = quotient<Index>(first_column, WAYS) + at % RESULTS;
-    if (row >= rows || result * WAYS >= columns) continue;
+    const Index row = first_row + at / RESULTS, result = first_tile * (8 / WAYS) + at % RESULTS;
+    if (row >= rows || result * WAYS >= COLUMNS) continue;
     float sums[WAYS] = {};
     _Pragma("unroll 8") for (int slice = 0; slice < SLICES; ++slice) LANES(WAYS) sums[l] += partial[slice][at / RESULTS][at % RESULTS * WAYS + l];
     finish(g, row, result, sums);
