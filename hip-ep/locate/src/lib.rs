@@ -118,8 +118,12 @@ fn installed_file(name: &str) -> Option<PathBuf> {
 /// The Python package folders that belong to us: the one we are installed in, and the checkout's environment.
 fn site_packages() -> Vec<PathBuf> {
     let around = module_path().into_iter().flat_map(Path::ancestors);
-    let is_named_so = |dir: &Path| dir.ends_with("site-packages") || dir.ends_with("dist-packages");
-    let around = around.filter(|dir| is_named_so(dir) || dir.join("onnxruntime_ep_hip").is_dir());
+    let around = around.filter_map(|dir| match dir.file_name()?.to_str()? {
+        "site-packages" | "dist-packages" => Some(dir),
+        // `pip install --target` takes a folder of any name.
+        "onnxruntime_ep_hip" => dir.parent(),
+        _ => None,
+    });
     let venv = checkout().into_iter().flat_map(|dir| site_packages_under(&dir.join(".deps").join("venv")));
     around.map(Path::to_owned).chain(venv).collect()
 }

@@ -53,6 +53,12 @@ def test_with_no_rocm_the_error_says_how_to_get_one(root):
     assert "hiprtc not found" in error and "THEROCK_DIST" in error and "hip-ep fetch-hiprtc" in error
 
 
+def test_therocks_wheel_is_found_beside_ours_in_a_folder_of_any_name(tmp_path):
+    root = partial_install(tmp_path / "onnxruntime_ep_hip", "lib/libhipgpu.so", "lib/libhip_ep_sim.so")
+    (tmp_path / "_rocm_sdk_core").symlink_to(FETCHED.parent)
+    assert "libhiprtc" in run(COMPUTE, root).stdout
+
+
 def test_an_old_rocm_that_nobody_named_does_not_hide_the_fetched_one(root, tmp_path):
     partial_install(root, "lib/rocm")
     old = tmp_path / "packages/_rocm_sdk_core"
