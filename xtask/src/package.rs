@@ -36,7 +36,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     test.extend(deps::bundled_wheels(sh)?.into_iter().map(|wheel| entry("wheels/", wheel)));
 
     let wheel = wheel::make(sh, dirs, &out)?;
-    let python = [entry("wheels/", wheel.clone()), entry("", root().join("hip-ep/python/run_onnx.py"))].into();
+    let python = [entry("wheels/", wheel.clone()), entry("", root().join("hip-ep/python/scripts/run_onnx.py"))].into();
 
     let mut made = Contents::from([entry("", wheel)]);
     let label = format!("{}-{}-v{}", std::env::consts::OS, locate::default_arch(), env!("CARGO_PKG_VERSION"));
