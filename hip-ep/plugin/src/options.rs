@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use hip_ep_device::compile::{self, is_on};
+use hip_ep_device::compile::is_on;
 
 use crate::config;
 
@@ -17,7 +17,9 @@ pub struct Options {
     /// A node that we cannot compute fails the session.
     pub strict: bool,
     pub graph_replay: bool,
-    pub kernels: compile::Options,
+    pub runtime: hip_ep_runtime::Options,
+    /// Whether kernels have 64-bit indices from the start, rather than from the first run that needs them.
+    pub long_indices: bool,
     /// The passes to run in place of the built-in ones.
     pub pipeline: Option<Vec<String>>,
     pub context: ContextOptions,
@@ -84,10 +86,10 @@ impl Options {
         let option = |key: &str| given.get(key).or(target.provider_options.get(key)).map(String::as_str);
         let entry = |key: &str| entries.get(key).map(String::as_str).filter(|value| !value.is_empty());
 
-        let mut kernels = compile::Options::from_env().map_err(|error| error.to_string())?;
+        let mut runtime = hip_ep_runtime::Options::from_env().map_err(|error| error.to_string())?;
         if let Some(text) = option("optimization_level") {
             let level = text.trim().parse().ok().filter(|level| *level <= 3);
-            kernels.optimization_level =
+            runtime.kernels.optimization_level =
                 level.ok_or_else(|| format!("optimization_level must be 0 to 3, not '{text}'"))?;
         }
         let format = option("artifact_format").map(str::to_owned).or_else(|| variable("HIPDNN_EP_ARTIFACT_FORMAT"));
@@ -133,7 +135,8 @@ impl Options {
             compiles: target.compiles,
             strict: switch("HIPDNN_EP_STRICT") || entry("session.disable_cpu_ep_fallback") == Some("1"),
             graph_replay: option("graph_replay").is_none_or(is_on),
-            kernels,
+            runtime,
+            long_indices: switch("HIP_EP_LONG_INDICES"),
             pipeline: variable("HIPDNN_EP_PIPELINE").as_deref().map(read_pipeline).transpose()?,
             context,
             dumps,

@@ -8,7 +8,7 @@ use hip_ep_compiler::{Partition, partition};
 use hip_ep_device::Device;
 use hip_ep_ir::Op;
 use hip_ep_program::artifact::{self, Artifact, Build, Selection};
-use hip_ep_program::{Program, Target};
+use hip_ep_program::{LONG_INDICES, Program, Target};
 use hip_ep_runtime::{Executable, Mode};
 
 use crate::compute::Compute;
@@ -162,7 +162,8 @@ impl Session {
                     builds: vec![build],
                 });
             }
-            let executable = self.timed("load", || Ok(Executable::load(&self.device, program, &code)?))?;
+            let executable =
+                self.timed("load", || Ok(Executable::load(&self.device, program, &code, &self.options.runtime)?))?;
             computes.push(self.bind(executable, ports, fused)?);
         }
         let fused: Vec<_> = parts.iter().map(|&(_, node)| node).collect();
@@ -173,7 +174,7 @@ impl Session {
 
     /// Does whatever compiling is left to do.
     fn finish(&self, selection: Selection, number: usize) -> Result<(Program, Vec<Arc<[u8]>>)> {
-        let program = match selection {
+        let mut program = match selection {
             Selection::Build(Build { program, code: Some(code) }) => return Ok((program, code)),
             Selection::Build(Build { program, code: None }) => program,
             Selection::Graph(graph) => {
@@ -183,8 +184,12 @@ impl Session {
                 self.timed("compile graph", || on_large_stack(|| dump::compile(graph, &options, dumps, number)))?
             }
         };
-        let compiled =
-            self.timed("compile kernels", || Ok(hip_ep_runtime::compile_kernels(&program, &self.options.kernels)?))?;
+        if self.options.long_indices && !program.prelude.starts_with(LONG_INDICES) {
+            program.prelude.insert_str(0, LONG_INDICES);
+        }
+        let compiled = self.timed("compile kernels", || {
+            Ok(hip_ep_runtime::compile_kernels(&program, &self.options.runtime.kernels)?)
+        })?;
         let launches: usize = program.segments().map(|segment| segment.launches.len()).sum();
         self.debug(format_args!("launches={launches} kernels={} compiled={}", compiled.code.len(), compiled.misses));
         Ok((program, compiled.code))

@@ -8,6 +8,7 @@ mod validate;
 
 pub use arena::{Arena, Lifetimes};
 pub use model::{
-    Allocation, Argument, Buffer, Constant, Fault, KernelSource, Launch, Port, Program, Segment, Step, Variant,
+    Allocation, Argument, Buffer, Constant, ELEMENT_LIMIT, Fault, KernelSource, LARGEST_SHORT_INDEX, LONG_INDICES,
+    Launch, Port, Program, Segment, Step, Variant,
 };
 pub use target::{Target, UnknownTarget, Vendor};

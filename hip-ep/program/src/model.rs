@@ -8,6 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::Target;
 
+/// Indices up to this fit 32 bits, with room for a last tile that overhangs.
+pub const LARGEST_SHORT_INDEX: i64 = (1 << 31) - (1 << 20);
+/// No tensor has this many elements, so no size in bits overflows.
+pub const ELEMENT_LIMIT: i64 = 1 << 48;
+/// Put before a program's prelude, this gives all its kernels indices of 64 bits.
+pub const LONG_INDICES: &str = "#define LONG_INDICES\n";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Program {
     pub target: Target,
@@ -77,7 +84,7 @@ impl Buffer {
     }
 }
 
-/// A kernel's argument. Each is one device pointer.
+/// A kernel's argument. Each takes 64 bits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Argument {
     /// The buffer's address or, if it [is indirect](Buffer::is_indirect), the address of 8 bytes that hold it.
@@ -86,6 +93,9 @@ pub enum Argument {
     Sizes(Vec<Expr>),
     /// The address of the run's 32-bit fault flag: zero at the start, and set to a [`Fault`] by a kernel.
     Fault,
+    /// The number of the workgroup at which this part of a launch starts. Only a kernel whose first argument this is
+    /// can be launched in parts.
+    FirstWorkgroup,
 }
 
 /// Why a kernel failed a run. It carries on without touching memory out of range.
@@ -118,6 +128,8 @@ pub struct Launch {
     /// The arithmetic that it must do, and the bytes that it must move.
     pub flops: Expr,
     pub bytes: Expr,
+    /// A generous estimate of its time.
+    pub nanoseconds: Expr,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,6 +150,8 @@ pub struct Segment {
     /// The size in bytes of each [`Buffer::Temporary`].
     pub temporaries: Vec<Expr>,
     pub launches: Vec<Launch>,
+    /// While any of these sizes exceeds [`LARGEST_SHORT_INDEX`], the launches need [`LONG_INDICES`].
+    pub extents: Vec<Expr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

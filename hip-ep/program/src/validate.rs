@@ -4,10 +4,17 @@ use std::collections::HashSet;
 
 use hip_ep_ir::Symbol;
 
-use crate::{Argument, Buffer, Launch, Program, Segment, Step};
+use crate::{Argument, Buffer, Launch, Program, Segment, Step, Variant};
 
 /// The most symbols, and the most held slots, that a program may have.
 const MAX_COUNT: usize = 1 << 24;
+
+impl Variant {
+    /// Whether it can be launched in parts.
+    pub fn is_divisible(&self) -> bool {
+        self.arguments.first() == Some(&Argument::FirstWorkgroup)
+    }
+}
 
 impl Launch {
     /// The buffers that any of its variants names.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use hip_ep_ir::{DType, Expr, Symbol};
 use hip_ep_program::{Buffer, Step};
 
+use crate::Options;
 use crate::segment::Schedule;
 use crate::sizes::{Formulas, Size};
 
@@ -39,13 +40,18 @@ pub enum Action {
 }
 
 impl Action {
-    pub fn from_steps(steps: Vec<Step>, formulas: &mut Formulas, schedules: &mut Vec<Schedule>) -> Vec<Action> {
+    pub fn from_steps(
+        steps: Vec<Step>,
+        options: &Options,
+        formulas: &mut Formulas,
+        schedules: &mut Vec<Schedule>,
+    ) -> Vec<Action> {
         let action = |step| match step {
             Step::Check { condition, message, values } => {
                 Action::Check { condition: formulas.add(&condition), message, values }
             }
             Step::Run(segment) => {
-                schedules.push(Schedule::new(segment, formulas));
+                schedules.push(Schedule::new(segment, options, formulas));
                 Action::Run(schedules.len() - 1)
             }
             Step::Read { buffer, dtype, symbols } => Action::Read { buffer, dtype, symbols },
@@ -60,12 +66,12 @@ impl Action {
             Step::Release(slots) => Action::Release(slots),
             Step::If { condition, then, otherwise } => Action::If {
                 condition: formulas.add(&condition),
-                then: Action::from_steps(then, formulas, schedules),
-                otherwise: Action::from_steps(otherwise, formulas, schedules),
+                then: Action::from_steps(then, options, formulas, schedules),
+                otherwise: Action::from_steps(otherwise, options, formulas, schedules),
             },
             Step::While { condition, body } => Action::While {
                 condition: formulas.add(&condition),
-                body: Action::from_steps(body, formulas, schedules),
+                body: Action::from_steps(body, options, formulas, schedules),
             },
         };
         steps.into_iter().map(action).collect()

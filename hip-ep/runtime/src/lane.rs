@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use hip_ep_device::{Address, Buffer as Memory, Geometry, Graph, Space, Stream};
+use hip_ep_device::{Address, Buffer as Memory, Graph, Space, Stream};
 use hip_ep_program::Buffer;
 
+use crate::kernels::Ready;
 use crate::queue::Queue;
 use crate::segment::{Entry, Pointer, Schedule};
 use crate::sizes::Values;
@@ -38,22 +39,11 @@ struct SegmentState {
 /// A segment's launches for one key, with every argument final.
 struct Plan {
     key: Vec<i64>,
-    launches: Vec<Ready>,
+    long: bool,
+    /// Each with its position among the schedule's entries.
+    launches: Vec<(usize, Ready)>,
     graph: Option<Graph>,
     uses: u64,
-}
-
-struct Ready {
-    entry: usize,
-    kernel: usize,
-    geometry: Geometry,
-    arguments: Vec<u64>,
-}
-
-impl Ready {
-    fn launch(&self, executable: &Executable, stream: &mut Stream) -> hip_ep_device::Result<()> {
-        stream.launch(&executable.kernels[self.kernel].function, self.geometry, &self.arguments)
-    }
 }
 
 /// A segment to launch, and how.
@@ -105,15 +95,17 @@ impl Lane {
         if request.mode == Mode::Profile {
             return profile(executable, schedule, plan, values.symbols(), stream, report);
         }
-        let launch_all =
-            |stream: &mut Stream| plan.launches.iter().try_for_each(|ready| ready.launch(executable, stream));
+        let count = plan.launches.len();
+        let mut launch_all = |stream: &mut Stream| {
+            plan.launches.iter_mut().try_for_each(|(_, ready)| executable.kernels.launch(ready, stream))
+        };
         plan.uses += 1;
         // Recording costs more than launching, so a plan has to recur first. It can fail through no fault of ours, as
         // when another thread of the host waits for the whole device: then we launch directly, which repeats any error
         // that was real, and try again ever more rarely.
         let recurs = plan.uses > 1 && plan.uses.is_power_of_two();
-        if request.mode == Mode::Replay && plan.graph.is_none() && plan.launches.len() > 1 && recurs {
-            plan.graph = stream.capture(launch_all).ok();
+        if request.mode == Mode::Replay && plan.graph.is_none() && count > 1 && recurs {
+            plan.graph = stream.capture(&mut launch_all).ok();
             report.graphs_recorded += usize::from(plan.graph.is_some());
         }
         match plan.graph.as_ref().filter(|_| request.mode == Mode::Replay) {
@@ -122,7 +114,7 @@ impl Lane {
                 Ok(stream.replay(graph)?)
             }
             None => {
-                report.launched += plan.launches.len();
+                report.launched += count;
                 Ok(launch_all(stream)?)
             }
         }
@@ -146,15 +138,16 @@ impl Lane {
         state.block.resize(schedule.block_words, [0; 8]);
         let mut key = schedule.evaluate(values, &mut state.block);
         key.extend(aliased);
-        match state.plans.iter().position(|plan| plan.key == key) {
+        let long = schedule.is_long(values)?;
+        match state.plans.iter().position(|plan| plan.key == key && plan.long == long) {
             Some(position) => state.plans[..=position].rotate_right(1),
-            None => self.add_plan(request, schedule, key)?,
+            None => self.add_plan(request, schedule, key, long)?,
         }
         self.segments[request.segment].evaluated_at = Some(values.changes());
         Ok(())
     }
 
-    fn add_plan(&mut self, request: &Request<'_>, schedule: &Schedule, key: Vec<i64>) -> Result<()> {
+    fn add_plan(&mut self, request: &Request<'_>, schedule: &Schedule, key: Vec<i64>, long: bool) -> Result<()> {
         let (executable, device) = (request.executable, request.executable.device());
         let sizes: Vec<u64> = schedule.temporaries.iter().map(|size| size.get(&key).max(0) as u64).collect();
         let arena = schedule.lifetimes.place(&sizes);
@@ -184,6 +177,7 @@ impl Lane {
             Pointer::Temporary(index) => self.arena.address() + arena.offsets[index],
             Pointer::Parameter(word) => block + word as u64 * 8,
             Pointer::Fault => self.queue.fault_flag(),
+            Pointer::FirstWorkgroup => 0,
         };
         let mut launches = Vec::new();
         let aliased = schedule.aliased(&key);
@@ -193,12 +187,15 @@ impl Lane {
             }
             let chosen = choices.iter().find(|choice| choice.condition.get(&key) != 0);
             if let Some(choice) = chosen.filter(|choice| choice.workgroups.get(&key) > 0) {
-                let geometry = executable.kernels[choice.kernel].geometry(choice.workgroups.get(&key))?;
+                let (workgroups, parts) = (choice.workgroups.get(&key), choice.parts.map(|parts| parts.get(&key)));
                 let arguments = choice.arguments.iter().map(address).collect();
-                launches.push(Ready { entry, kernel: choice.kernel, geometry, arguments });
+                launches.push((entry, executable.kernels.ready(choice.kernel, workgroups, parts, arguments)?));
             }
         }
-        state.plans.insert(0, Plan { key, launches, graph: None, uses: 0 });
+        if long {
+            executable.kernels.lengthen(device, launches.iter_mut().map(|(_, ready)| ready))?;
+        }
+        state.plans.insert(0, Plan { key, long, launches, graph: None, uses: 0 });
         Ok(())
     }
 }
@@ -207,7 +204,7 @@ impl Lane {
 fn profile(
     executable: &Executable,
     schedule: &Schedule,
-    plan: &Plan,
+    plan: &mut Plan,
     symbols: &[i64],
     stream: &mut Stream,
     report: &mut Report,
@@ -216,18 +213,18 @@ fn profile(
         (0..=plan.launches.len()).map(|_| executable.device().event()).collect::<hip_ep_device::Result<Vec<_>>>()?;
     let mut host_times = Vec::new();
     stream.record(&events[0])?;
-    for (ready, after) in plan.launches.iter().zip(&events[1..]) {
+    for ((_, ready), after) in plan.launches.iter_mut().zip(&events[1..]) {
         let start = Instant::now();
-        ready.launch(executable, stream)?;
+        executable.kernels.launch(ready, stream)?;
         host_times.push(start.elapsed());
         stream.record(after)?;
     }
     events[plan.launches.len()].wait()?;
-    for ((ready, around), host) in plan.launches.iter().zip(events.windows(2)).zip(host_times) {
-        let entry = &schedule.entries[ready.entry];
+    for (((entry, ready), around), host) in plan.launches.iter().zip(events.windows(2)).zip(host_times) {
+        let entry = &schedule.entries[*entry];
         let seconds = around[1].milliseconds_since(&around[0])? / 1000.0;
         report.timings.push(Timing {
-            kernel: executable.kernels[ready.kernel].name.clone(),
+            kernel: executable.kernels.name(ready.kernel).to_owned(),
             nodes: entry.nodes.clone(),
             flops: entry.flops.eval(symbols).max(0) as u64,
             bytes: entry.bytes.eval(symbols).max(0) as u64,

@@ -8,7 +8,9 @@
 
 mod action;
 mod inputs;
+mod kernels;
 mod lane;
+mod options;
 mod queue;
 mod run;
 mod segment;
@@ -18,14 +20,16 @@ mod weights;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use hip_ep_device::compile::{self, Compiled, Source};
-use hip_ep_device::{Address, Buffer, Device, Function, Geometry};
+use hip_ep_device::{Address, Buffer, Device};
 use hip_ep_ir::DType;
-use hip_ep_program::{KernelSource, Port, Program, Target};
+use hip_ep_program::{Port, Program, Target};
 
 use action::Action;
 use inputs::Signature;
+use kernels::Kernels;
+pub use kernels::compile_kernels;
 use lane::Lane;
+pub use options::Options;
 use run::Run;
 use segment::Schedule;
 use sizes::{Formulas, Size, State};
@@ -135,16 +139,6 @@ pub fn target_of(device: &Device) -> Result<Target> {
     Ok(Target::parse(&device.info().arch).map_err(unsupported)?)
 }
 
-/// Compiles a program's kernels, or finds them in the cache. No GPU is needed.
-pub fn compile_kernels(program: &Program, options: &compile::Options) -> Result<Compiled> {
-    let texts: Vec<String> =
-        program.kernels.iter().map(|kernel| [&*program.prelude, &kernel.source].concat()).collect();
-    let sources: Vec<_> = program.kernels.iter().zip(&texts).map(|(k, text)| Source { name: &k.name, text }).collect();
-    // Hopper's warpgroup matrix instructions exist only in its `a` flavour.
-    let arch = if program.target.name() == "sm_90" { "sm_90a" } else { program.target.name() };
-    Ok(compile::compile(arch, &sources, options)?)
-}
-
 /// More idle lanes than this give their memory back.
 const MAX_IDLE_LANES: usize = 16;
 
@@ -161,7 +155,7 @@ pub struct Executable {
     opening: Vec<Action>,
     actions: Vec<Action>,
     schedules: Vec<Schedule>,
-    kernels: Vec<Kernel>,
+    kernels: Kernels,
     /// Absent for those that only loading needed.
     constants: Vec<Option<Buffer>>,
     device: TrimOnDrop,
@@ -176,43 +170,17 @@ impl Drop for TrimOnDrop {
     }
 }
 
-struct Kernel {
-    name: String,
-    function: Function,
-    threads: u32,
-    shared_bytes: u32,
-}
-
-impl Kernel {
-    fn load(device: &Device, source: &KernelSource, code: &Arc<[u8]>) -> Result<Kernel> {
-        let KernelSource { name, threads, shared_bytes, .. } = source;
-        let function = device.load(code.clone(), name, *shared_bytes)?;
-        Ok(Kernel { name: name.clone(), function, threads: *threads, shared_bytes: *shared_bytes })
-    }
-
-    fn geometry(&self, workgroups: i64) -> Result<Geometry> {
-        let too_many =
-            || Error::Input(format!("the inputs are too large: {} needs {workgroups} workgroups", self.name));
-        let count = i32::try_from(workgroups).map_err(|_| too_many())?;
-        Ok(Geometry { grid: [count as u32, 1, 1], block: [self.threads, 1, 1], shared_bytes: self.shared_bytes })
-    }
-}
-
 impl Executable {
     /// Loads one code object for each of the program's kernels, and its weights. Nothing refers to the weights'
     /// host memory afterwards.
-    pub fn load(device: &Device, program: Program, code: &[Arc<[u8]>]) -> Result<Executable> {
+    pub fn load(device: &Device, program: Program, code: &[Arc<[u8]>], options: &Options) -> Result<Executable> {
         program.validate().map_err(Error::Malformed)?;
-        if code.len() != program.kernels.len() {
-            return Err(Error::Malformed("a kernel has no code".into()));
-        }
         let owner = TrimOnDrop(device.clone());
-        let kernels = program.kernels.iter().zip(code).map(|(source, code)| Kernel::load(device, source, code));
-        let kernels = kernels.collect::<Result<Vec<_>>>()?;
-        let constants = weights::load(device, &program, &kernels)?;
+        let kernels = Kernels::load(device, &program, code, &options.kernels)?;
+        let constants = weights::load(device, &program, &kernels, options)?;
         device.trim();
         let (mut formulas, mut schedules) = (Formulas::new(program.symbol_count), Vec::new());
-        let mut opening = Action::from_steps(program.steps, &mut formulas, &mut schedules);
+        let mut opening = Action::from_steps(program.steps, options, &mut formulas, &mut schedules);
         let is_opening = |action: &&Action| matches!(action, Action::Check { .. } | Action::Bind(_));
         let actions = opening.split_off(opening.iter().take_while(is_opening).count());
         let shape = |port: &Port| port.ty.shape.iter().map(|size| formulas.add(size)).collect();

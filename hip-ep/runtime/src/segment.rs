@@ -8,9 +8,12 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 use hip_ep_ir::Expr;
-use hip_ep_program::{self as program, Argument, Buffer, Launch, Lifetimes, Segment};
+use hip_ep_program::{
+    self as program, Argument, Buffer, ELEMENT_LIMIT, LARGEST_SHORT_INDEX, Launch, Lifetimes, Segment,
+};
 
 use crate::sizes::{Formulas, Size, Values};
+use crate::{Error, Options, Result};
 
 /// How an expression enters the key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -63,12 +66,15 @@ pub enum Pointer {
     /// This word of the parameter block.
     Parameter(usize),
     Fault,
+    FirstWorkgroup,
 }
 
 pub struct Choice {
     pub condition: Quantity,
     pub kernel: usize,
     pub workgroups: Quantity,
+    /// Absent if the kernel cannot be launched in parts.
+    pub parts: Option<Quantity>,
     pub arguments: Vec<Pointer>,
 }
 
@@ -107,6 +113,7 @@ pub struct Schedule {
     /// The words of the parameter block that hold a size, and which.
     sizes: Vec<(usize, Size)>,
     key: Vec<(Role, Size)>,
+    extents: Vec<Size>,
 }
 
 /// Numbers things in order of first appearance.
@@ -130,6 +137,7 @@ impl<T: Clone + Eq + Hash> Interner<T> {
 
 struct Analysis<'a> {
     formulas: &'a mut Formulas,
+    options: &'a Options,
     key: Interner<(Role, Size)>,
     pairs: Interner<[Buffer; 2]>,
     /// Where each distinct argument starts in the parameter block.
@@ -157,6 +165,7 @@ impl Analysis<'_> {
         let start = self.words();
         match &argument {
             Argument::Fault => return Pointer::Fault,
+            Argument::FirstWorkgroup => return Pointer::FirstWorkgroup,
             Argument::Buffer(Buffer::Constant(index)) => return Pointer::Constant(*index),
             Argument::Buffer(Buffer::Temporary(index)) => return Pointer::Temporary(*index),
             Argument::Buffer(buffer) => self.addresses.push((start, *buffer)),
@@ -168,13 +177,15 @@ impl Analysis<'_> {
         Pointer::Parameter(start)
     }
 
-    fn entry(&mut self, Launch { variants, unless_same, nodes, flops, bytes }: Launch) -> Entry {
+    fn entry(&mut self, Launch { variants, unless_same, nodes, flops, bytes, nanoseconds }: Launch) -> Entry {
+        let parts = self.options.parts(&nanoseconds);
         let unless_same = unless_same.filter(|pair| pair.iter().all(|buffer| buffer.is_indirect()));
         let unless_same = unless_same.map(|pair| self.pairs.position(pair));
         let choices = variants.into_iter().map(|variant| Choice {
-            condition: self.quantity(Role::Condition, variant.condition),
+            condition: self.quantity(Role::Condition, variant.condition.clone()),
             kernel: variant.kernel,
-            workgroups: self.quantity(Role::Workgroups, variant.workgroups),
+            workgroups: self.quantity(Role::Workgroups, variant.workgroups.clone()),
+            parts: variant.is_divisible().then(|| self.quantity(Role::Workgroups, parts.clone())),
             arguments: variant.arguments.into_iter().map(|argument| self.pointer(argument)).collect(),
         });
         Entry { choices: choices.collect(), unless_same, nodes, flops, bytes }
@@ -182,10 +193,11 @@ impl Analysis<'_> {
 }
 
 impl Schedule {
-    pub fn new(segment: Segment, formulas: &mut Formulas) -> Schedule {
+    pub fn new(segment: Segment, options: &Options, formulas: &mut Formulas) -> Schedule {
         let lifetimes = Lifetimes::new(&segment);
         let mut analysis = Analysis {
             formulas,
+            options,
             key: Interner::new(),
             pairs: Interner::new(),
             parameters: HashMap::new(),
@@ -211,7 +223,16 @@ impl Schedule {
             _ => unreachable!("validated programs allocate nothing else"),
         };
         let allocations = segment.allocations.into_iter().map(allocation).collect();
-        Schedule { allocations, entries, temporaries, lifetimes, addresses, block_words, pairs, sizes, key }
+        let extents = segment.extents.iter().map(|size| formulas.add_saturating(size)).collect();
+        Schedule { allocations, entries, temporaries, lifetimes, addresses, block_words, pairs, sizes, key, extents }
+    }
+
+    /// Whether the launches need long indices. Fails if not even those would do.
+    pub fn is_long(&self, values: &mut Values<'_>) -> Result<bool> {
+        match self.extents.iter().map(|&size| values.get(size)).max().unwrap_or(0) {
+            ELEMENT_LIMIT.. => Err(Error::Input("the inputs are too large: a tensor would reach 2^48 elements".into())),
+            largest => Ok(largest > LARGEST_SHORT_INDEX),
+        }
     }
 
     /// The part of a whole key that says, for each of the pairs, whether it shares an address.

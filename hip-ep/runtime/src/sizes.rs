@@ -10,8 +10,9 @@ use hip_ep_ir::{Expr, Symbol};
 pub struct Size(u32);
 
 pub struct Formulas {
-    expressions: Vec<Expr>,
-    known: HashMap<Expr, Size>,
+    /// Each with whether it saturates.
+    expressions: Vec<(Expr, bool)>,
+    known: HashMap<(Expr, bool), Size>,
     /// For each symbol, the expressions that depend on it.
     users: Vec<Vec<Size>>,
 }
@@ -22,15 +23,24 @@ impl Formulas {
     }
 
     pub fn add(&mut self, expr: &Expr) -> Size {
-        if let Some(&size) = self.known.get(expr) {
+        self.intern((expr.clone(), false))
+    }
+
+    /// A size that is compared with a limit, and so must not wrap.
+    pub fn add_saturating(&mut self, expr: &Expr) -> Size {
+        self.intern((expr.clone(), true))
+    }
+
+    fn intern(&mut self, formula: (Expr, bool)) -> Size {
+        if let Some(&size) = self.known.get(&formula) {
             return size;
         }
         let size = Size(self.expressions.len() as u32);
-        for symbol in expr.symbols() {
+        for symbol in formula.0.symbols() {
             self.users.get_mut(symbol.id as usize).into_iter().for_each(|users| users.push(size));
         }
-        self.expressions.push(expr.clone());
-        self.known.insert(expr.clone(), size);
+        self.expressions.push(formula.clone());
+        self.known.insert(formula, size);
         size
     }
 
@@ -56,7 +66,10 @@ pub struct Values<'a> {
 impl Values<'_> {
     pub fn get(&mut self, Size(index): Size) -> i64 {
         let State { symbols, values, .. } = self.state;
-        *values[index as usize].get_or_insert_with(|| self.formulas.expressions[index as usize].eval(symbols))
+        *values[index as usize].get_or_insert_with(|| match &self.formulas.expressions[index as usize] {
+            (expr, false) => expr.eval(symbols),
+            (expr, true) => expr.eval_saturating(symbols),
+        })
     }
 
     pub fn set(&mut self, symbol: Symbol, value: i64) {

@@ -10,19 +10,20 @@ use hip_ep_device::{Address, Buffer as Memory, Device};
 use hip_ep_ir::Data;
 use hip_ep_program::{Argument, Buffer, Constant, Launch, Program, Step};
 
+use crate::kernels::Kernels;
 use crate::queue::Queue;
-use crate::{Error, Kernel, Result, byte_size};
+use crate::{Error, Options, Result, byte_size};
 
 const MAX_STAGING_BYTES: usize = 16 << 20;
 /// The last use of a constant that runs need.
 const KEPT: usize = usize::MAX;
 
 /// The memory of each constant that runs need.
-pub fn load(device: &Device, program: &Program, kernels: &[Kernel]) -> Result<Vec<Option<Memory>>> {
+pub fn load(device: &Device, program: &Program, kernels: &Kernels, options: &Options) -> Result<Vec<Option<Memory>>> {
     let total = program.constants.iter().map(size_of).fold(4096, usize::saturating_add);
     let queue = Queue::new(device, total.min(MAX_STAGING_BYTES))?;
     let memory = program.constants.iter().map(|_| None).collect();
-    let mut loader = Loader { device, program, kernels, queue, memory };
+    let mut loader = Loader { device, program, kernels, options, queue, memory };
     let loaded = loader.load_all();
     let finished = loader.queue.finish();
     loaded.and(finished).map(|()| loader.memory)
@@ -55,7 +56,8 @@ fn last_uses(program: &Program) -> Vec<Option<usize>> {
 struct Loader<'a> {
     device: &'a Device,
     program: &'a Program,
-    kernels: &'a [Kernel],
+    kernels: &'a Kernels,
+    options: &'a Options,
     queue: Queue,
     memory: Vec<Option<Memory>>,
 }
@@ -78,14 +80,14 @@ impl Loader<'_> {
         let Some(variant) = launch.variants.iter().find(|variant| variant.condition.eval(&[]) != 0) else {
             return Ok(());
         };
-        let (kernel, workgroups) = (&self.kernels[variant.kernel], variant.workgroups.eval(&[]));
+        let workgroups = variant.workgroups.eval(&[]);
         let mut arguments = Vec::new();
         for argument in &variant.arguments {
             arguments.push(match argument {
                 Argument::Buffer(Buffer::Constant(index)) => self.address(*index)?,
                 Argument::Buffer(_) => unreachable!("validated programs name only constants here"),
                 Argument::Fault => self.queue.fault_flag(),
-                Argument::Sizes(_) => 0,
+                Argument::Sizes(_) | Argument::FirstWorkgroup => 0,
             });
         }
         // Sizes go up last: uploading weights may wait for the stream, which frees what has been retired.
@@ -100,7 +102,9 @@ impl Loader<'_> {
             }
         }
         if workgroups > 0 {
-            self.queue.stream.launch(&kernel.function, kernel.geometry(workgroups)?, &arguments)?;
+            let parts = variant.is_divisible().then(|| self.options.parts(&launch.nanoseconds).eval(&[]));
+            let mut ready = self.kernels.ready(variant.kernel, workgroups, parts, arguments)?;
+            self.kernels.launch(&mut ready, &mut self.queue.stream)?;
         }
         blocks.into_iter().for_each(|block| self.queue.retire(block));
         Ok(())

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use hip_ep_device::{Device, compile};
+use hip_ep_device::Device;
 use hip_ep_program::artifact::{Build, Selection, Stored};
 use hip_ep_runtime::{Executable, HostOutputs, Input, Mode, Place};
 use hip_ep_tools::cli::{self, DeviceArg};
@@ -118,9 +118,10 @@ fn load(stored: Stored, device: &Device) -> Result<Executable> {
             Build { program: hip_ep_compiler::compile(graph, &options)?, code: None }
         }
     };
+    let options = hip_ep_runtime::Options::from_env()?;
     let code = match code {
         Some(code) => code,
-        None => hip_ep_runtime::compile_kernels(&program, &compile::Options::from_env()?)?.code,
+        None => hip_ep_runtime::compile_kernels(&program, &options.kernels)?.code,
     };
-    Ok(Executable::load(device, program, &code)?)
+    Ok(Executable::load(device, program, &code, &options)?)
 }

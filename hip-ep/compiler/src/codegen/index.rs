@@ -6,7 +6,7 @@ use super::emitter::Emitter;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Precision {
-    /// The kernel's `Index`: 32 bits unless its tensors are known to need more.
+    /// The kernel's `Index`: 32 bits unless its tensors need more.
     Index,
     Full,
 }

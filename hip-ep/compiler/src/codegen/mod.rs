@@ -2,6 +2,7 @@
 
 mod attention;
 mod contract;
+mod duration;
 mod emitter;
 mod index;
 mod ordered;
@@ -93,7 +94,11 @@ impl<'g> Fused<'g> {
 
     /// The arithmetic that it must do.
     fn flops(&self) -> Expr {
-        Expr::sum(self.nodes().iter().filter_map(|node| match &node.op {
+        Expr::sum(self.nodes().iter().filter_map(|node| self.flops_of(node)))
+    }
+
+    fn flops_of(&self, node: &Node) -> Option<Expr> {
+        match &node.op {
             Op::Map(op) if !op.is_conversion() => Some(self.ty(node.outputs[0]).count()),
             Op::Reduce { .. } => Some(self.ty(node.inputs[0]).count()),
             Op::Contract | Op::QuantizedContract { .. } => Some(
@@ -104,7 +109,7 @@ impl<'g> Fused<'g> {
                 Some(self.ty(node.inputs[3]).count() * depth * 2)
             }
             _ => None,
-        }))
+        }
     }
 
     /// The launches that compute it, in order.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use hip_ep_ir::{Block, Data, Expr, Graph, Kernel, Node, Op, ValueId};
 use hip_ep_program::{Allocation, Buffer, Constant, Launch, Port, Program, Segment, Step, Target, Variant};
 
-use super::source::{Generated, LARGEST_SHORT_INDEX};
+use super::source::Generated;
 use super::{Fused, quantized};
 use crate::Error;
 use crate::analysis::is_static;
@@ -81,12 +81,14 @@ struct Steps<'g> {
     latest: Option<&'g Node>,
     /// How many nodes use each value.
     users: HashMap<ValueId, usize>,
-    short_indices: HashSet<Expr>,
+    /// The segment's.
+    extents: HashSet<Expr>,
 }
 
 impl Steps<'_> {
     fn flush(&mut self) {
         self.latest = None;
+        self.extents.clear();
         let segment = std::mem::take(&mut self.segment);
         if !segment.launches.is_empty() || !segment.allocations.is_empty() {
             self.done.push(Step::Run(segment));
@@ -252,20 +254,17 @@ impl<'g> Scheduler<'g> {
                 |[source, _]: &[Buffer; 2]| self.last_readers.get(source).is_some_and(|&last| std::ptr::eq(last, node));
             let unless_same = stage.unless_same.filter(is_last);
             let launches = if at_load { &mut self.program.prepare } else { &mut steps.segment.launches };
-            launches.push(Launch { variants, unless_same, nodes: fused.labels(), flops, bytes });
+            let nanoseconds = fused.nanoseconds(&bytes);
+            launches.push(Launch { variants, unless_same, nodes: fused.labels(), flops, bytes, nanoseconds });
         }
         Ok(())
     }
 
     fn variant(&mut self, generated: Generated, steps: &mut Steps<'_>) -> Variant {
-        for size in generated.short_indices.into_iter().filter(|size| steps.short_indices.insert(size.clone())) {
-            let message = "a tensor with dynamic dimensions reaches {} elements, past the limit of 2^31".to_owned();
-            steps.done.push(Step::Check {
-                condition: size.less_than(LARGEST_SHORT_INDEX),
-                message,
-                values: vec![size],
-            });
-        }
+        let mut extents: Vec<Expr> =
+            generated.extents.into_iter().filter(|size| steps.extents.insert(size.clone())).collect();
+        extents.sort();
+        steps.segment.extents.extend(extents);
         let kernel = *self.kernels.entry(generated.source.source.clone()).or_insert_with(|| {
             self.program.kernels.push(generated.source);
             self.program.kernels.len() - 1

@@ -3,13 +3,10 @@
 use std::fmt::Write;
 
 use hip_ep_ir::{Expr, ValueId};
-use hip_ep_program::{Argument, KernelSource};
+use hip_ep_program::{Argument, KernelSource, LARGEST_SHORT_INDEX, Vendor};
 
 use super::emitter::Emitter;
 use super::scalar::storage_type;
-
-/// Indices up to this fit 32 bits, with room for a last tile that overhangs.
-pub const LARGEST_SHORT_INDEX: i64 = (1 << 31) - (1 << 20);
 
 /// How a kernel is launched.
 pub struct Shape {
@@ -48,8 +45,8 @@ pub struct Generated {
     pub arguments: Vec<Argument>,
     pub workgroups: Expr,
     pub condition: Expr,
-    /// Sizes that must not exceed [`LARGEST_SHORT_INDEX`].
-    pub short_indices: Vec<Expr>,
+    /// Sizes that may exceed [`LARGEST_SHORT_INDEX`].
+    pub extents: Vec<Expr>,
 }
 
 /// What a body needs around it.
@@ -60,7 +57,7 @@ struct Signature {
     arguments: Vec<Argument>,
     /// The body's first lines.
     head: String,
-    short_indices: Vec<Expr>,
+    extents: Vec<Expr>,
 }
 
 impl Signature {
@@ -95,10 +92,10 @@ impl<'k, 'g> Emitter<'k, 'g> {
         let mut extents = self.magnitudes.clone();
         extents.extend(fused.buffer_types().map(|ty| ty.count()).chain(fused.kernel.space.iter().cloned()));
         let long = extents.iter().any(|extent| extent.range().0 > LARGEST_SHORT_INDEX.into());
-        extents.retain(|extent| !long && extent.range().1 > LARGEST_SHORT_INDEX.into());
+        extents.retain(|extent| extent.as_const().is_none() && extent.range().1 > LARGEST_SHORT_INDEX.into());
 
-        let head = format!("  using Index = {};\n", if long { "i64" } else { "i32" });
-        let mut s = Signature { head, short_indices: extents.into_iter().collect(), ..Signature::default() };
+        let head = format!("  using Index = {};\n", if long { "i64" } else { "UsualIndex" });
+        let mut s = Signature { head, extents: extents.into_iter().collect(), ..Signature::default() };
         let values = fused.node.inputs.iter().chain(&fused.node.outputs).zip(&fused.buffers).enumerate();
         for (position, (&value, &buffer)) in values.filter(|(_, (value, _))| Some(**value) != shared) {
             let ty = storage_type(fused.ty(value).dtype);
@@ -134,9 +131,14 @@ impl<'k, 'g> Emitter<'k, 'g> {
             for ((ty, name), argument) in inner.parameters.into_iter().zip(inner.arguments) {
                 own.add(ty, format!("first_{name}"), argument);
             }
-            own.short_indices.extend(inner.short_indices);
+            own.extents.extend(inner.extents);
         }
 
+        if self.fused.target.vendor() == Vendor::Amd {
+            // `workgroup_id` reads it from the start of the arguments.
+            own.parameters.insert(0, ("u64".into(), "first_workgroup".into()));
+            own.arguments.insert(0, Argument::FirstWorkgroup);
+        }
         own.head += if shape.awaits { "" } else { "  await_predecessor();\n  admit_successor();\n" };
         let rest = format!("({}) {{\n{}{}}}\n", own.parameter_list(), own.head, self.text);
         let name = format!("{}_{:012x}", shape.stem, fingerprint(&[&function[..], &rest].concat()) >> 16);
@@ -156,7 +158,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             arguments: own.arguments,
             workgroups: shape.workgroups,
             condition: shape.condition,
-            short_indices: own.short_indices,
+            extents: own.extents,
         }
     }
 }

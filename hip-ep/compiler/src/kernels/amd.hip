@@ -24,7 +24,10 @@ DEVICE bf16 to_bf16(float value) {
 
 DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 wave_id() { return __builtin_amdgcn_readfirstlane(thread_id() / 32); }
-DEVICE u32 workgroup_id() { return __builtin_amdgcn_workgroup_id_x(); }
+// A long launch comes in parts, and every kernel's first argument says where this one starts.
+DEVICE u32 workgroup_id() {
+  return __builtin_amdgcn_workgroup_id_x() + *(const __attribute__((address_space(4))) u32*)__builtin_amdgcn_kernarg_segment_ptr();
+}
 
 DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");

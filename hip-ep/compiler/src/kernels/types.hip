@@ -9,6 +9,13 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
+// The index of a kernel whose fixed sizes fit 32 bits. The runtime asks for long ones when dynamic sizes do not.
+#ifdef LONG_INDICES
+typedef i64 UsualIndex;
+#else
+typedef i32 UsualIndex;
+#endif
+
 struct bf16 { u16 bits; };
 // Two 4-bit integers, the first in the low half.
 struct i4 { u8 bits; };

@@ -6,10 +6,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hip_ep_ir::{Block, DType, Data, Expr, Graph, Node, Op, Scalar, Symbol, TensorType, ValueId};
+use hip_ep_program::ELEMENT_LIMIT;
 
 use super::host::{self, Known};
 use super::{Decline, Result, Tensor, decline};
 
+/// What the bounds of expressions assume.
+const DIMENSION_LIMIT: i64 = 1 << 40;
 /// Sizes longer than this get a symbol of their own.
 const LONGEST_SIZE: usize = 24;
 
@@ -74,6 +77,10 @@ impl Builder {
 
     /// A value that no node defines yet.
     pub fn argument(&self, ty: TensorType) -> Tensor<'_> {
+        let fixed = || ty.shape.iter().filter_map(Expr::as_const);
+        if fixed().any(|size| size >= DIMENSION_LIMIT) || fixed().fold(1, i64::saturating_mul) >= ELEMENT_LIMIT {
+            self.fail(format!("{ty} is too large: the limits are 2^40 for a dimension and 2^48 for a tensor"));
+        }
         Tensor { b: self, id: self.0.borrow_mut().graph.add_value(ty, None) }
     }
 
@@ -165,7 +172,15 @@ impl Builder {
 
     /// A tensor of integers or booleans, each a function of its coordinates.
     pub fn iota(&self, dtype: DType, shape: &[Expr], value: impl FnOnce(&[Expr]) -> Expr) -> Tensor<'_> {
+        if dtype == DType::I32 {
+            shape.iter().for_each(|size| self.check_positions(size));
+        }
         self.emit(Op::Iota(value(&Expr::coordinates(shape))), &[], TensorType::new(dtype, shape))
+    }
+
+    /// Demands that the positions along an axis fit `int32`.
+    pub(super) fn check_positions(&self, length: &Expr) {
+        self.check(length.less_than(1i64 << 31), "it numbers {} positions, past its limit of 2^31", &[length]);
     }
 
     /// The vector `0, 1, …` of this length.

@@ -289,6 +289,7 @@ impl<'b> Tensor<'b> {
 
     /// The `int32` positions along the last axis in sorted order. Equal elements keep theirs.
     pub fn sort_last(self, descending: bool) -> Self {
+        self.shape().last().into_iter().for_each(|length| self.b.check_positions(length));
         self.along_rows(Op::Sort { descending }, DType::I32)
     }
 

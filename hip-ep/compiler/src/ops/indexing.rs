@@ -141,8 +141,8 @@ fn slice<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         let (start, end, step) = (parameter(&starts, 0), parameter(&ends, FAR), parameter(&steps, 1));
         n.b.check(step.differs(0), "a step is zero", &[]);
         let backward = step.less_than(0);
-        // The end of a dynamic axis is written as the largest int32 or int64, which no such size reaches.
-        let is_beyond = |at: i64| size.as_const().is_none() && at.abs() >= i64::from(i32::MAX);
+        // The end of a dynamic axis is written as a number that no size reaches, or as the largest int32.
+        let is_beyond = |at: i64| size.as_const().is_none() && (at.abs() >= 1 << 40 || at == i64::from(i32::MAX));
         let wrapped = |at: &Expr| match at.as_const().filter(|&at| is_beyond(at)) {
             Some(at) => {
                 if at > 0 {

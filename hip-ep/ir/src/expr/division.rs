@@ -56,8 +56,11 @@ impl Expr {
             return coarse.div_floor(unit.1);
         }
         let constant = self.constant_part();
+        // Coefficients wrap, so divisions in a row become one only while their product is far from that.
+        let largest = |expr: &Expr| expr.terms().iter().map(|term| term.coefficient.unsigned_abs()).max().unwrap_or(0);
+        let fits = |first| largest(first).saturating_mul(largest(&divisor).max(constant.unsigned_abs())) < 1 << 60;
         match (&self - constant).as_atom() {
-            Some(Atom::Div(inner, first)) if divides_forwards(inner, first) => {
+            Some(Atom::Div(inner, first)) if divides_forwards(inner, first) && fits(first) => {
                 (inner + first * constant).div_floor(first * divisor)
             }
             Some(Atom::Mod(inner, period)) if constant == 0 && divides_forwards(inner, period) => {

@@ -1,6 +1,6 @@
 //! The value of an expression.
 
-use super::{Atom, Expr, Symbol};
+use super::{Atom, Expr, Symbol, Term};
 
 pub(super) fn floor_div(a: i64, b: i64) -> i64 {
     if b == 0 { 0 } else { a.wrapping_sub(floor_mod(a, b)).wrapping_div(b) }
@@ -11,16 +11,10 @@ pub(super) fn floor_mod(a: i64, b: i64) -> i64 {
     if remainder != 0 && (remainder < 0) != (b < 0) { remainder + b } else { remainder }
 }
 
-impl Expr {
-    /// The value of a size, given each symbol's by number. A symbol beyond the slice, or a coordinate, is zero.
-    pub fn eval(&self, symbols: &[i64]) -> i64 {
-        self.eval_at(symbols, &[])
-    }
-
-    /// The value given each symbol's and each coordinate's by number.
-    pub fn eval_at(&self, symbols: &[i64], coordinates: &[i64]) -> i64 {
+impl Atom {
+    fn eval(&self, symbols: &[i64], coordinates: &[i64]) -> i64 {
         let value = |expr: &Expr| expr.eval_at(symbols, coordinates);
-        let atom = |atom: &Atom| match atom {
+        match self {
             Atom::Symbol(symbol) => symbols.get(symbol.id as usize).copied().unwrap_or(0),
             Atom::Var { id, .. } => coordinates.get(*id as usize).copied().unwrap_or(0),
             Atom::Div(a, b) => floor_div(value(a), value(b)),
@@ -30,9 +24,30 @@ impl Expr {
             Atom::Broadcast(sizes) => sizes.iter().map(value).find(|&size| size != 1).unwrap_or(1),
             Atom::NonNegative(a) => (value(a) >= 0).into(),
             Atom::NonZero(a) => (value(a) != 0).into(),
+        }
+    }
+}
+
+impl Expr {
+    /// The value of a size, given each symbol's by number. A symbol beyond the slice, or a coordinate, is zero.
+    pub fn eval(&self, symbols: &[i64]) -> i64 {
+        self.eval_at(symbols, &[])
+    }
+
+    /// The value given each symbol's and each coordinate's by number.
+    pub fn eval_at(&self, symbols: &[i64], coordinates: &[i64]) -> i64 {
+        let product =
+            |t: &Term| t.factors.iter().fold(t.coefficient, |p, a| p.wrapping_mul(a.eval(symbols, coordinates)));
+        self.terms().iter().map(product).fold(0, i64::wrapping_add)
+    }
+
+    /// As [`Expr::eval`], but a product of sizes that is too large does not wrap to a small one.
+    pub fn eval_saturating(&self, symbols: &[i64]) -> i64 {
+        let product = |term: &Term| {
+            let factors = term.factors.iter().map(|atom| i128::from(atom.eval(symbols, &[])));
+            factors.fold(term.coefficient.into(), i128::saturating_mul)
         };
-        let terms = self.terms().iter().map(|t| t.factors.iter().map(atom).fold(t.coefficient, i64::wrapping_mul));
-        terms.fold(0, i64::wrapping_add)
+        self.terms().iter().map(product).fold(0, i128::saturating_add).clamp(i64::MIN.into(), i64::MAX.into()) as i64
     }
 
     /// The symbols that the value depends on, in order and each once.
