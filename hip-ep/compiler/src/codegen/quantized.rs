@@ -16,7 +16,7 @@ const THREADS: i64 = 256;
 /// Up to this many rows, streaming the weights once for every four beats the smallest tile.
 const MOST_STREAMED_ROWS: i64 = 8;
 /// The slices whose sums a workgroup keeps in shared memory.
-const MOST_SLICES: i64 = 96;
+const MOST_SLICES: i64 = 192;
 /// The longest row of activations that is kept there.
 const MOST_STAGED_BYTES: i64 = 40 << 10;
 
@@ -29,7 +29,7 @@ enum Way {
 fn streamable(fused: &Fused<'_>, node: &Node) -> Option<(i64, i64)> {
     let words = &fused.ty(node.inputs[1]).shape;
     let (units, columns) = (words[2].as_const()? / 4, words[1].as_const()?);
-    (1..=16 * MOST_SLICES).contains(&units).then_some((units, columns))
+    (1..=8 * MOST_SLICES).contains(&units).then_some((units, columns))
 }
 
 /// Whether a product's kernel can compute for itself, when it has one row, the only result of `producer`. Each

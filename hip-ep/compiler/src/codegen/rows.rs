@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use hip_ep_ir::{Expr, KernelKind, Op, ValueId};
+use hip_ep_ir::{Expr, KernelKind, Node, Op, ValueId};
 
 use super::emitter::{Emitter, Local};
 use super::scalar::{apply, compute_type, literal};
@@ -139,6 +139,14 @@ impl Rows {
         self.held = Some((0..length).step_by(team as usize).map(step).collect());
     }
 
+    /// For a dynamic length from one up to the team's size.
+    fn hold_one(&mut self, e: &mut Emitter<'_, '_>) {
+        let (name, length) = (e.temporary(), e.index(&self.length));
+        e.line(format!("const Index {name} = least<Index>(member, {length} - 1);"));
+        let column = self.column(e.variable(name, &self.length));
+        self.held = Some(vec![Step { column, inside: Some(format!("member < {length}")) }]);
+    }
+
     fn sweep(&self, e: &mut Emitter<'_, '_>, mut visit: impl FnMut(&mut Emitter<'_, '_>, &Step)) {
         if let Some(steps) = &self.held {
             return steps.iter().for_each(|step| visit(e, step));
@@ -168,8 +176,16 @@ fn emit<'k, 'g>(fused: &'k Fused<'g>, plan: Plan, may_hold: bool) -> Emitter<'k,
     let Plan { across, width, team, threads, repeated } = plan;
     let (row_width, column_width) = if across { (width, 1) } else { (1, width) };
     let (items, teams) = (fused.kernel.space[0].div_floor(row_width), threads / team);
-    // The distance between threads of one team.
-    let stride = if across { teams } else { 1 };
+    let length = fused.kernel.space[1].div_floor(column_width);
+    let one_each = across && team > 1 && length.as_const().is_none() && length.range().1 <= team.into();
+    // The distance between threads of one team. Within a wave they need no barrier, but their loads are shorter.
+    let stride = if one_each {
+        32 / team
+    } else if across {
+        teams
+    } else {
+        1
+    };
 
     let mut e = Emitter::new(fused);
     e.line(format!("const Index member = thread_id() / {stride} % {team};"));
@@ -177,43 +193,56 @@ fn emit<'k, 'g>(fused: &'k Fused<'g>, plan: Plan, may_hold: bool) -> Emitter<'k,
         e.line("const bool live = true;");
         e.line("const Index item = 0;");
     } else {
-        let (bound, own) = (e.index(&items), if across { 1 } else { team });
+        let bound = e.index(&items);
         e.line(format!("const i64 first = (i64)workgroup_id() * {teams};"));
         e.line(format!("if (first >= {bound}) return;"));
-        e.line(format!("const Index wanted = (Index)first + thread_id() / {own} % {teams};"));
+        e.line(format!(
+            "const Index wanted = (Index)first + thread_id() / {} * {stride} + thread_id() % {stride};",
+            stride * team
+        ));
         e.line(format!("const bool live = wanted < {bound};"));
         e.line(format!("const Index item = live ? wanted : {bound} - 1;"));
     }
     let (item, lane) = (e.variable("item", items), e.lanes(width));
     let row = if across { item * width + &lane } else { item };
-    let mut rows = Rows { plan, lane, length: fused.kernel.space[1].div_floor(column_width), held: None };
+    let mut rows = Rows { plan, lane, length, held: None };
     let most_steps = if across { HELD_STEPS } else { (HELD_ELEMENTS / width).min(HELD_STEPS) };
     if let Some(length) = rows.length.as_const().filter(|&length| may_hold && length <= most_steps * team) {
         rows.hold(&mut e, length);
+    } else if one_each {
+        rows.hold_one(&mut e);
     }
 
     let varies_along_row = |&result: &usize| fused.kernel.stores[result].home.iter().any(|expr| expr.uses_var(1));
     let (per_element, per_row): (Vec<usize>, Vec<usize>) = (0..fused.node.outputs.len()).partition(varies_along_row);
     let few = rows.held.as_deref().filter(|steps| team > 1 && steps.len() as i64 * width <= PRELOADED_ELEMENTS);
-    for (step, &result) in
-        few.into_iter().flatten().flat_map(|step| per_element.iter().map(move |result| (step, result)))
-    {
-        let at = [row.clone(), step.column.clone()];
-        let home = fused.kernel.stores[result].home.iter().map(|expr| expr.at(&at)).collect();
-        preload(&mut e, fused.node.regions[0].results[result], home, &mut HashSet::new());
+    let reductions = || fused.nodes().iter().filter(|node| matches!(node.op, Op::Reduce { .. }));
+    let element = |node: &Node, step: &Step| {
+        let (kept, reduced) = fused.ty(node.inputs[0]).shape.split_at(fused.ty(node.outputs[0]).rank());
+        [row.unravel(kept), step.column.unravel(reduced)].concat()
+    };
+    for step in few.into_iter().flatten() {
+        let (at, mut seen) = ([row.clone(), step.column.clone()], HashSet::new());
+        reductions().for_each(|node| preload(&mut e, node.inputs[0], element(node, step), &mut seen));
+        for &result in &per_element {
+            let home = fused.kernel.stores[result].home.iter().map(|expr| expr.at(&at)).collect();
+            preload(&mut e, fused.node.regions[0].results[result], home, &mut seen);
+        }
     }
 
     for node in fused.nodes() {
         let Op::Reduce { combine, .. } = node.op else { continue };
-        let (source, dtype) = (fused.ty(node.inputs[0]), fused.ty(node.outputs[0]).dtype);
-        let (kept, reduced) = source.shape.split_at(fused.ty(node.outputs[0]).rank());
-        let total = e.declare(dtype, across);
+        let dtype = fused.ty(node.outputs[0]).dtype;
+        // Neighbouring rows may all have one total.
+        let shared =
+            few.is_some_and(|steps| steps.iter().all(|step| !e.value(node.inputs[0], &element(node, step)).varies));
+        let total = e.declare(dtype, across && !shared);
         e.assign(&total, &literal(dtype, combine.identity(dtype)));
         rows.sweep(&mut e, |e, step| {
-            let value = e.value(node.inputs[0], &[row.unravel(kept), step.column.unravel(reduced)].concat());
+            let value = e.value(node.inputs[0], &element(node, step));
             let guard = step.inside.as_ref().map_or(String::new(), |inside| format!("if ({inside}) "));
             let folded = apply(combine.op(), &[&total.text, &value.text], dtype, dtype);
-            e.statement(true, &format!("{guard}{} = {folded};", total.text));
+            e.statement(total.varies || !across, &format!("{guard}{} = {folded};", total.text));
         });
         if team > 1 {
             let ty = compute_type(dtype);

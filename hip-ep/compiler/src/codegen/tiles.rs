@@ -81,8 +81,18 @@ pub fn choose(target: &Target, dtype: DType, shape: &[Expr], quantized: bool) ->
     };
     let fixed = shape.iter().all(|size| size.as_const().is_some());
     let enough = i64::from(target.compute_units()) * if quantized { 15 } else { 28 } / 20;
-    reachable(table.iter().filter(|tile| fixed || tile.general).map(|&tile| {
+    let choices = table.iter().filter(|tile| fixed || tile.general).map(|&tile| {
         let filled = shape[1].at_least(tile.rows / 2 + 1).and(shape[2].at_least(tile.columns / 2 + 1));
         (filled.and(tile.count(shape).at_least(enough)), tile)
-    }))
+    });
+    let mut choices: Vec<(Expr, Tile)> = choices.collect();
+    if let [(when, tile), ..] = &choices[..]
+        && quantized
+        && tile.warpgroups
+    {
+        // Alone on its processor, a tile has room for another stage, and nothing else to hide its loads behind.
+        let alone = tile.count(shape).less_than(i64::from(target.compute_units()) + 1);
+        choices.insert(0, (when.and(alone), Tile { stages: tile.stages + 1, ..*tile }));
+    }
+    reachable(choices)
 }

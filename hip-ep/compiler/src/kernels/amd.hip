@@ -35,7 +35,7 @@ DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+DEVICE bool apart(int) { return true; }
 
 // A kernel starts only when the one before it has finished.
 DEVICE void admit_successor() {}

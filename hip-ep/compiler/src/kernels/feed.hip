@@ -52,7 +52,7 @@ DEVICE void drain(Engine& engine, char* shared, Index g, Index first_row, Index 
   constexpr int ITEMS = Engine::COLUMNS / WIDTH, SLICE = Engine::PASS_ROWS * Engine::PITCH;
   Sum* const spilled = (Sum*)shared;
   // The loops stay rolled, so that the epilogue's code appears once.
-  _Pragma("unroll 1") for (int pass = 0; pass < Engine::PASSES; ++pass) {
+  _Pragma("unroll 1") for (int pass = 0; pass < Engine::PASSES && first_row + pass * Engine::PASS_ROWS < rows; ++pass) {
     barrier();
     LANES(Engine::PASSES) if (l == pass) engine.spill(l, spilled);
     barrier();

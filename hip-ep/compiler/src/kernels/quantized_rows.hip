@@ -2,8 +2,8 @@
 // A few rows of activations times quantised weights, each weight read once in a load of 16 bytes, a unit.
 //
 // In one turn a wave takes four units from each of eight rows of weights, a tile. A workgroup cuts its tiles into
-// slices of DEPTH turns and deals them out to its waves, which request a turn of their next slice as soon as they
-// have used one. Within a block the sum of (q - zero) * a is the sum of q * a less zero times the sum of a, so the
+// slices of DEPTH turns and deals them out to its waves, which request their next slice before they use
+// one. Within a block the sum of (q - zero) * a is the sum of q * a less zero times the sum of a, so the
 // inner loop multiplies bare integers.
 
 // Gives, for one lane and CHUNKS chunks of one row, the sum of activations times weights less `zero`. `pair` gives
@@ -82,7 +82,7 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
     Pack<u32, 4> packed;
     decltype(scale(0, 0, 0, 0, 0, 0)) scales[UNIT / RUN];
     decltype(zero(0, 0, 0, 0, 0, 0)) zeros[UNIT / RUN];
-  } held[DEPTH];
+  } next[DEPTH];
   auto turn_of = [&](u32 item, int step) LAMBDA { return (Index)(item % SLICES) * DEPTH + step; };
   auto exists = [&](u32 turn) LAMBDA { return TURNS % DEPTH == 0 || turn < TURNS; };
   // Lanes past the end of a row, or of the columns, repeat the last.
@@ -91,8 +91,8 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
     const Index tile = first_tile + item / SLICES, turn = turn_of(item, step);
     if (item >= items || !exists(turn)) return;
     const u32 column = COLUMNS % 8 == 0 ? own_column : least<u32>(own_column, COLUMNS - 1 - 8 * tile), unit = unit_of(turn);
-    held[step].packed = words(g, tile, column, turn, unit);
-    LANES(UNIT / RUN) held[step].scales[l] = scale(g, tile, column, turn, unit, l), held[step].zeros[l] = zero(g, tile, column, turn, unit, l);
+    next[step].packed = words(g, tile, column, turn, unit);
+    LANES(UNIT / RUN) next[step].scales[l] = scale(g, tile, column, turn, unit, l), next[step].zeros[l] = zero(g, tile, column, turn, unit, l);
   };
 
   // Weights do not depend on the kernel before, so their first slices need not wait for it.
@@ -103,10 +103,13 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
   prepare(g);
 
   _Pragma("unroll 1") for (u32 item = wave; item < items; item += WAVES) {
+    Turn held[DEPTH];
+    LANES(DEPTH) held[l] = next[l];
+    LANES(DEPTH) request(item + WAVES, l);
     float sums[ROWS] = {};
     UNROLL for (int step = 0; step < DEPTH; ++step) {
       const Index turn = turn_of(item, step), unit = 4 * turn + (Index)unit_of(turn);
-      if (exists(turn)) UNROLL for (int run = 0; run < UNIT / RUN; ++run) LANES(ROWS) {
+      if (exists(turn) && apart(step)) UNROLL for (int run = 0; run < UNIT / RUN; ++run) LANES(ROWS) {
         auto row = [&](Index chunk) LAMBDA {
           return activations(g, ROWS == 1 ? first_row : least<Index>(first_row + l, rows - 1), unit * (UNIT / CHUNK) + run * (RUN / CHUNK) + chunk);
         };
@@ -117,8 +120,6 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
         const float sum = weigh<RUN / CHUNK>((T*)nullptr, row, pair, widen(held[step].zeros[run].at[0]));
         if (UNITS % 4 == 0 || 4 * turn + own_unit < UNITS) sums[l] += widen(held[step].scales[run].at[0]) * sum;
       }
-      request(item + WAVES, step);
-      keep_order();
     }
     LANES(ROWS) {
       const float sum = fold_lanes<1, 4, float>(sums[l], [&](float a, float b) { return a + b; });

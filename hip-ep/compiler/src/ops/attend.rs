@@ -185,7 +185,8 @@ impl<'b> Attend<'b> {
         }
 
         // Each part counts by its share of the softmax's denominator.
-        let shape = [groups, rows, width, parts];
+        // Stating their bound lets each have a thread.
+        let shape = [groups, rows, width, parts.minimum(MOST_PARTS)];
         let part = |at: &[Expr]| &at[0] * &shape[3] + &at[3];
         let outputs = results[0].view(&shape, |at| vec![part(at), at[1].clone(), at[2].clone()]).widened();
         let logarithms = results[1].view(&shape, |at| vec![part(at), at[1].clone()]);
