@@ -23,6 +23,8 @@ const REPEATED_COST: u32 = 16;
 const POSITION_COST: u32 = 48;
 /// A value that takes more nodes than this to compute goes to memory, which bounds each kernel's length.
 const MOST_FLOATING_NODES: usize = 160;
+/// The same, counting a node again for each chain of views that leads to it. That count can double at every step.
+const MOST_EVALUATIONS: usize = 400;
 
 pub(crate) fn run(graph: &mut Graph) {
     let body = std::mem::take(&mut graph.body);
@@ -144,7 +146,7 @@ impl<'g> Fuser<'g> {
             }
             Op::Map(_)
                 if !self.reduced_only.contains(&value) && !is_widening(self.graph, &node) && self.join(value) => {}
-            _ if self.reach(&node.inputs).nodes > MOST_FLOATING_NODES => self.own(value),
+            _ if self.reach(&node.inputs).nodes > MOST_FLOATING_NODES || self.unfolds_too_far(value) => self.own(value),
             _ => {}
         }
     }
@@ -222,6 +224,19 @@ impl<'g> Fuser<'g> {
             }
         }
         reach
+    }
+
+    fn unfolds_too_far(&self, value: ValueId) -> bool {
+        // Paths that differ only in their maps arrive at the same coordinates, and share a number.
+        let (mut paths, mut seen, mut pending) = (HashMap::new(), HashSet::new(), vec![(value, 0)]);
+        while let Some((value, path)) = pending.pop().filter(|_| seen.len() <= MOST_EVALUATIONS) {
+            let Some(node) = self.floating(value).filter(|_| seen.insert((value, path))) else { continue };
+            for (position, &input) in node.inputs.iter().enumerate() {
+                let (next, moves) = (paths.len() + 1, !matches!(node.op, Op::Map(_)));
+                pending.push((input, if moves { *paths.entry((path, value, position)).or_insert(next) } else { path }));
+            }
+        }
+        seen.len() > MOST_EVALUATIONS
     }
 
     /// Moves the arithmetic on constants inside `value` to load time.

@@ -6,6 +6,8 @@ use super::{Builder, Tensor};
 
 /// A join with more pieces is split, since each element tests them in turn.
 const MOST_PIECES: usize = 16;
+/// A size that gathers more than this from its operands gets a symbol, or a long chain would take quadratic time.
+const LONGEST_GATHERED_SIZE: usize = 256;
 
 impl Builder {
     /// The shape that tensors of these shapes broadcast to.
@@ -13,7 +15,11 @@ impl Builder {
         let rank = shapes.iter().map(Vec::len).max().unwrap_or(0);
         let size =
             |from_end: usize| Expr::broadcast(shapes.iter().filter_map(|s| s.iter().rev().nth(from_end).cloned()));
-        (0..rank).rev().map(size).collect()
+        (0..rank).rev().map(size).map(|size| self.shortened(size)).collect()
+    }
+
+    fn shortened(&self, size: Expr) -> Expr {
+        if size.weight() > LONGEST_GATHERED_SIZE { self.named(size) } else { size }
     }
 
     /// A tensor whose elements come from several. `pieces` gives for each source, from the result's coordinates,
@@ -81,7 +87,7 @@ impl Builder {
             *size =
                 parts.iter().fold(size.clone(), |size, part| self.same(&size, &part.dim(other), "joined dimensions"));
         }
-        shape[axis] = Expr::sum(parts.iter().map(|part| part.dim(axis)));
+        shape[axis] = self.shortened(Expr::sum(parts.iter().map(|part| part.dim(axis))));
         self.join(parts, &shape, |at| {
             let mut start = Expr::from(0);
             let piece = |part: &Tensor<'b>| {
