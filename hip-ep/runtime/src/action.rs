@@ -56,7 +56,10 @@ impl Action {
             }
             Step::Read { buffer, dtype, symbols } => Action::Read { buffer, dtype, symbols },
             Step::Bind(bindings) => {
-                Action::Bind(bindings.iter().map(|(symbol, value)| (*symbol, formulas.add(value))).collect())
+                let binding = |(symbol, value): (Symbol, Expr)| {
+                    (symbol, if symbol.signed { formulas.add(&value) } else { formulas.add_saturating(&value) })
+                };
+                Action::Bind(bindings.into_iter().map(binding).collect())
             }
             Step::Draw { symbol, seed } => {
                 let start = seed.map_or_else(|| RandomState::new().hash_one(0), |seed| scrambled(seed as u64));

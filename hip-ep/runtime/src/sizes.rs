@@ -26,7 +26,7 @@ impl Formulas {
         self.intern((expr.clone(), false))
     }
 
-    /// A size that is compared with a limit, and so must not wrap.
+    /// A size that must stay too large if it is, rather than wrap.
     pub fn add_saturating(&mut self, expr: &Expr) -> Size {
         self.intern((expr.clone(), true))
     }

@@ -41,7 +41,7 @@ def test_nesting_goes_as_deep_as_a_model_file_can():
 
 
 # In 64 bits the last two have no elements, and four.
-@pytest.mark.parametrize("shape", [[1 << 24, 1 << 24], [1 << 32, 1 << 32], [2, (1 << 21) + 2, (1 << 21) - 2, 1 << 38]])
+@pytest.mark.parametrize("shape", [[1 << 24, 1 << 24], [1 << 32, 1 << 32], [5, 5581, 8681, 49477, 384773, 4]])
 def test_the_limit_on_size(shape):
     def total(fixed):
         g = Graph()

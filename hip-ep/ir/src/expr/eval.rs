@@ -12,8 +12,8 @@ pub(super) fn floor_mod(a: i64, b: i64) -> i64 {
 }
 
 impl Atom {
-    fn eval(&self, symbols: &[i64], coordinates: &[i64]) -> i64 {
-        let value = |expr: &Expr| expr.eval_at(symbols, coordinates);
+    /// `value` evaluates its operands.
+    fn eval(&self, symbols: &[i64], coordinates: &[i64], value: impl Fn(&Expr) -> i64) -> i64 {
         match self {
             Atom::Symbol(symbol) => symbols.get(symbol.id as usize).copied().unwrap_or(0),
             Atom::Var { id, .. } => coordinates.get(*id as usize).copied().unwrap_or(0),
@@ -36,17 +36,15 @@ impl Expr {
 
     /// The value given each symbol's and each coordinate's by number.
     pub fn eval_at(&self, symbols: &[i64], coordinates: &[i64]) -> i64 {
-        let product =
-            |t: &Term| t.factors.iter().fold(t.coefficient, |p, a| p.wrapping_mul(a.eval(symbols, coordinates)));
+        let atom = |atom: &Atom| atom.eval(symbols, coordinates, |operand| operand.eval_at(symbols, coordinates));
+        let product = |term: &Term| term.factors.iter().map(atom).fold(term.coefficient, i64::wrapping_mul);
         self.terms().iter().map(product).fold(0, i64::wrapping_add)
     }
 
     /// As [`Expr::eval`], but a product of sizes that is too large does not wrap to a small one.
     pub fn eval_saturating(&self, symbols: &[i64]) -> i64 {
-        let product = |term: &Term| {
-            let factors = term.factors.iter().map(|atom| i128::from(atom.eval(symbols, &[])));
-            factors.fold(term.coefficient.into(), i128::saturating_mul)
-        };
+        let atom = |atom: &Atom| atom.eval(symbols, &[], |operand| operand.eval_saturating(symbols)).into();
+        let product = |term: &Term| term.factors.iter().map(atom).fold(term.coefficient.into(), i128::saturating_mul);
         self.terms().iter().map(product).fold(0, i128::saturating_add).clamp(i64::MIN.into(), i64::MAX.into()) as i64
     }
 
