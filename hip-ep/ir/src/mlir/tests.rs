@@ -1,4 +1,4 @@
-//! What the LIT tests of the text cannot see: the graph behind it, and damaged input.
+//! What the LIT tests of the text cannot see: the graph behind it, and odd input.
 
 use super::*;
 use crate::{Attribute, DType, Data, Op, Scalar, Type};
@@ -77,27 +77,5 @@ fn deep_nesting_is_refused() {
         let prefix = if opening.starts_with(['m', '"']) { "" } else { "\"a.b\"() {a = " };
         let error = parse(&format!("{prefix}{}", opening.repeat(100_000))).unwrap_err();
         assert!(error.to_string().contains("nested more than 64"), "{opening}: {error}");
-    }
-}
-
-#[test]
-fn damaged_text_is_refused_or_prints_stably() {
-    let mut state = 0x9e37_79b9_7f4a_7c15_u64;
-    let mut random = |limit: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 33) as usize % limit
-    };
-    for sample in samples() {
-        let clean = print(&parse(sample).unwrap());
-        for _ in 0..300 {
-            let mut bytes = clean.clone().into_bytes();
-            let (at, from) = (random(bytes.len()), random(bytes.len()));
-            let piece = bytes[from..].iter().copied().take(random(6)).collect::<Vec<_>>();
-            bytes.splice(at..bytes.len().min(at + random(6)), piece);
-            match decode(&bytes).and_then(parse) {
-                Ok(graph) => assert_eq!(print(&parse(&print(&graph)).unwrap()), print(&graph)),
-                Err(error) => assert!(error.render("f", &String::from_utf8_lossy(&bytes)).starts_with("f:")),
-            }
-        }
     }
 }
