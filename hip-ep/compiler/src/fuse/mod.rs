@@ -24,7 +24,9 @@ const POSITION_COST: u32 = 48;
 /// A value that takes more nodes than this to compute goes to memory, which bounds each kernel's length.
 const MOST_FLOATING_NODES: usize = 160;
 /// The same, counting a node again for each chain of views that leads to it. That count can double at every step.
-const MOST_EVALUATIONS: usize = 400;
+const MOST_EVALUATIONS: usize = 4000;
+/// The most chains of views through which one element may read one buffer.
+const MOST_READS: usize = 32;
 
 pub(crate) fn run(graph: &mut Graph) {
     let body = std::mem::take(&mut graph.body);
@@ -229,14 +231,21 @@ impl<'g> Fuser<'g> {
     fn unfolds_too_far(&self, value: ValueId) -> bool {
         // Paths that differ only in their maps arrive at the same coordinates, and share a number.
         let (mut paths, mut seen, mut pending) = (HashMap::new(), HashSet::new(), vec![(value, 0)]);
+        let mut reads: HashMap<ValueId, usize> = HashMap::new();
         while let Some((value, path)) = pending.pop().filter(|_| seen.len() <= MOST_EVALUATIONS) {
-            let Some(node) = self.floating(value).filter(|_| seen.insert((value, path))) else { continue };
+            if !seen.insert((value, path)) {
+                continue;
+            }
+            let Some(node) = self.floating(value) else {
+                *reads.entry(value).or_default() += 1;
+                continue;
+            };
             for (position, &input) in node.inputs.iter().enumerate() {
                 let (next, moves) = (paths.len() + 1, !matches!(node.op, Op::Map(_)));
                 pending.push((input, if moves { *paths.entry((path, value, position)).or_insert(next) } else { path }));
             }
         }
-        seen.len() > MOST_EVALUATIONS
+        seen.len() > MOST_EVALUATIONS || reads.into_values().any(|count| count > MOST_READS)
     }
 
     /// Moves the arithmetic on constants inside `value` to load time.

@@ -93,7 +93,7 @@ fn mask<'b>(
             1 => {
                 let (length, two) = (mask.dim(0), mask.dim(0).equals(&batch * 2));
                 n.b.check(
-                    length.equals(&batch).or(&two).or(&length.equals(&batch * 3 + 2)),
+                    length.equals(&batch).or(&two).or(length.equals(&batch * 3 + 2)),
                     "its mask has {} entries for a batch of {}",
                     &[&length, &batch],
                 );
