@@ -66,7 +66,7 @@ def test_a_normalised_row_that_has_another_use(use):
     check(g, *ROWS, optimize=False)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(14336, 16), (24576, 8), (51200, 8), (64, 20000)])
+@pytest.mark.parametrize(("depth", "columns"), [(14336, 16), (32768, 8), (32800, 8), (64, 20000)])
 def test_very_long_and_very_many_rows_of_weights(depth, columns):
     g = Graph()
     g.output(project(g, g.input(F16, ["rows", depth]), F16, depth, columns, None))

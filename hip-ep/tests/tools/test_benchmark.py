@@ -38,7 +38,7 @@ def test_the_gfx1151_code_is_tight(tmp_path):
         assert loop["Other instructions per WMMA"] <= most and loop["LDS conflicts"] == 0
         assert loop["Share of WMMAs under loads"] == 1
     for projection in record["projections"]:
-        assert projection["Workgroups"] >= 80 and projection["Dot instructions per weight"] >= 0.5
+        assert projection["Workgroups"] >= 80 and projection["Dot instructions per weight"] >= 0.25
         assert projection["Loads per 16 bytes of weights and their scale"] == 2
         assert projection["Reads of each weight"] == 1
     (layer,) = record["layers"]

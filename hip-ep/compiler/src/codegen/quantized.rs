@@ -15,10 +15,11 @@ use super::{Fused, reachable, rows, tiles};
 const THREADS: i64 = 256;
 /// Up to this many rows, streaming the weights once for every four beats the smallest tile.
 const MOST_STREAMED_ROWS: i64 = 8;
-/// The slices whose sums a workgroup keeps in shared memory.
-const MOST_SLICES: i64 = 192;
-/// The longest row of activations that is kept there.
-const MOST_STAGED_BYTES: i64 = 40 << 10;
+/// What a workgroup keeps in its 48 KB of shared memory: a row of activations, the sums of each run of each row, and
+/// for each row the sums of slices.
+const MOST_STAGED_BYTES: i64 = 32 << 10;
+const MOST_RUNS: i64 = 1024;
+const MOST_SLICES: i64 = 128;
 
 enum Way {
     Streamed(i64),
@@ -27,9 +28,11 @@ enum Way {
 
 /// The units of 16 bytes in a row of weights, and the columns, if the weights can be streamed.
 fn streamable(fused: &Fused<'_>, node: &Node) -> Option<(i64, i64)> {
-    let words = &fused.ty(node.inputs[1]).shape;
+    let (words, Op::QuantizedContract { bits, block }) = (&fused.ty(node.inputs[1]).shape, &node.op) else {
+        return None;
+    };
     let (units, columns) = (words[2].as_const()? / 4, words[1].as_const()?);
-    (1..=8 * MOST_SLICES).contains(&units).then_some((units, columns))
+    (1..=MOST_RUNS).contains(&(units * i64::from(128 / bits / block).max(1))).then_some((units, columns))
 }
 
 /// Whether a product's kernel can compute for itself, when it has one row, the only result of `producer`. Each
@@ -83,16 +86,21 @@ pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Ge
 }
 
 /// The tiles of eight columns that a workgroup takes, and the turns in a slice.
-fn shares(fused: &Fused<'_>, units: i64, columns: i64) -> (i64, i64) {
-    let resident = match fused.target.vendor() {
-        Vendor::Amd => 4,
-        Vendor::Nvidia => 2,
+fn shares(fused: &Fused<'_>, units: i64, columns: i64, rows: i64) -> (i64, i64) {
+    let (resident, depths): (i64, &[i64]) = match fused.target.vendor() {
+        Vendor::Nvidia if rows == 1 => (2, &[8, 4, 2]),
+        Vendor::Nvidia => (2, &[4, 2]),
+        Vendor::Amd => (4, &[4, 2]),
     };
     let count = |whole: i64, part: i64| (whole + part - 1) / part;
-    let tiles = count(count(columns, 8), i64::from(fused.target.compute_units()) * resident).max(1);
-    // Shorter slices give every wave some work.
-    let depth = if tiles * count(units, 16) < THREADS / 32 { 2 } else { 4 };
-    (tiles.min(MOST_SLICES / count(units, 4 * depth)), depth)
+    let wanted = count(count(columns, 8), i64::from(fused.target.compute_units()) * resident).max(1);
+    let share = |&depth: &i64| {
+        let slices = count(units, 4 * depth);
+        let tiles = wanted.min(MOST_SLICES / slices);
+        // The turns of the busiest wave, if a slice costs one more.
+        (count(wanted, tiles) * count(tiles * slices, THREADS / 32) * (depth + 1), -depth, tiles)
+    };
+    depths.iter().map(share).min().map_or((1, 4), |(_, depth, tiles)| (tiles, -depth))
 }
 
 fn stream(
@@ -128,24 +136,17 @@ fn stream(
             e.accessor("activations", node.inputs[0], width);
         }
     }
-    // By group, tile, column in it, turn and unit in it, each address is a plain sum.
-    let (unit, block) = (i64::from(128 / bits), i64::from(block));
-    let extents = [
-        space[0].clone(),
-        space[2].div_ceil(8),
-        8.into(),
-        ((units + 3) / 4).into(),
-        4.into(),
-        (unit / block).max(1).into(),
-    ];
+    // By group, tile, column in it, slice, turn in it, unit in that and run, each address is a plain sum.
+    let ((tiles, depth), unit, block) = (shares(fused, units, columns, rows), i64::from(128 / bits), i64::from(block));
+    let mut extents = vec![space[0].clone(), space[2].div_ceil(8)];
+    extents.extend([8, (units + 4 * depth - 1) / (4 * depth), depth, 4, (unit / block).max(1)].map(Expr::from));
     let place = |at: &[Expr], last: Expr| vec![at[0].clone(), &at[1] * 8 + &at[2], last];
-    e.accessor_by("words", node.inputs[1], 4, &extents[..5], |at| place(at, &at[3] * 16 + &at[4] * 4));
+    let number = |at: &[Expr]| (&at[3] * depth + &at[4]) * 4 + &at[5];
+    e.accessor_by("words", node.inputs[1], 4, &extents[..6], |at| place(at, number(at) * 4));
     for (name, operand) in [("scale", node.inputs[2]), ("zero", node.inputs[3])] {
-        e.accessor_by(name, operand, 1, &extents, |at| {
-            place(at, ((&at[3] * 4 + &at[4]) * unit).div_floor(block) + &at[5])
-        });
+        e.accessor_by(name, operand, 1, &extents, |at| place(at, (number(at) * unit).div_floor(block) + &at[6]));
     }
-    let (ways, (tiles, depth)) = (finisher(&mut e, node, 1), shares(fused, units, columns));
+    let ways = finisher(&mut e, node, 1);
     let sizes = [&space[0], &space[1]].map(|size| e.index(size)).join(", ");
     let constant = fused.is_constant(&node.inputs[1..]);
     let parameters = format!(
@@ -154,8 +155,6 @@ fn stream(
     e.line(format!("stream_weights<{parameters}>({sizes}, prepare, activations, words, scale, zero, finish);"));
 
     let workgroups = &space[0] * space[1].div_ceil(rows) * space[2].div_ceil(8 * tiles);
-    // One row leaves room for the next kernel's workgroups, which request their weights meanwhile.
-    let resident = if rows == 1 && bits > 2 { 4 } else { 1 };
-    let shape = Shape { resident, ..Shape::new(format!("gemv_{ty}_{rows}"), THREADS, workgroups) };
+    let shape = Shape { resident: 2, ..Shape::new(format!("gemv_{ty}_{rows}"), THREADS, workgroups) };
     e.finish(Shape { templates: vec![include_str!("../kernels/quantized_rows.hip")], awaits: true, condition, ..shape })
 }

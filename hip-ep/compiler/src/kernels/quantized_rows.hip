@@ -2,75 +2,82 @@
 // A few rows of activations times quantised weights, each weight read once in a load of 16 bytes, a unit.
 //
 // In one turn a wave takes four units from each of eight rows of weights, a tile. A workgroup cuts its tiles into
-// slices of DEPTH turns and deals them out to its waves, which request their next slice before they use
-// one. Within a block the sum of (q - zero) * a is the sum of q * a less zero times the sum of a, so the
-// inner loop multiplies bare integers.
+// slices of DEPTH turns and deals them out to its waves, which request their next slice before they use one.
+//
+// A run is the part of a unit that has one scale. Over it, the sum of (q - zero) * a is the sum of (q + offset) * a
+// less two sums of activations alone. A workgroup takes those once, so its inner loop multiplies bare integers.
 
-// Gives, for one lane and CHUNKS chunks of one row, the sum of activations times weights less `zero`. `pair` gives
-// two weights, one in each half of a word, with the bits of its second argument set.
-template <int CHUNKS, typename T, typename Row, typename Pair> DEVICE float weigh(T*, Row row, Pair pair, float zero) {
-  constexpr int COUNT = 16 / sizeof(T);
-  float weighted = 0.0f, plain = 0.0f;
-  LANES(CHUNKS) {
-    const Pack<T, COUNT> a = row(l);
-    UNROLL for (int at = 0; at < COUNT; ++at) {
-      weighted += widen(a.at[at]) * (float)(pair((l * COUNT + at) / 2, 0) >> at % 2 * 16 & 0xffff);
-      plain += widen(a.at[at]);
+// Gives the sum of (q + offset) * a over the CHUNKS chunks of a run that starts at pair `first` of a unit.
+template <typename T, int BITS, int CHUNKS> struct Weigher {
+  static constexpr int COUNT = 16 / sizeof(T);
+
+  DEVICE static float offset(int) { return 0.0f; }
+
+  template <typename Row> DEVICE float weigh(Row row, const Pack<u32, 4>& unit, int first) {
+    float sum = 0.0f;
+    LANES(CHUNKS) {
+      const Pack<T, COUNT> a = row(l);
+      UNROLL for (int at = 0; at < COUNT; ++at) {
+        const int bit = (first + (l * COUNT + at) / 2) * BITS;
+        sum += widen(a.at[at]) * (float)(unit.at[bit / 16] >> (bit % 16 + at % 2 * 16) & ((1 << BITS) - 1));
+      }
     }
+    return sum;
   }
-  return weighted - zero * plain;
-}
+};
 
-// An integer in the low bits of the half 1024 is 1024 more than itself.
-constexpr u32 TWICE_1024 = 0x64006400, TWICE_ONE = 0x3c003c00;
+// An integer in the low bits of the half 1024 is 1024 more than itself; four bits higher, it is so in the half 64.
+// One mask thus converts two weights, and one shift serves a byte of them.
+template <int BITS, int CHUNKS> struct Weigher<f16, BITS, CHUNKS> {
+  DEVICE static float offset(int pair) { return 1024 >> pair * BITS % 8; }
+
+  DEVICE static u32 halves(const Pack<u32, 4>& unit, int pair) {
+    const int bit = pair * BITS;
+    return mask_and_set(unit.at[bit / 16] >> (bit & 8), ((1 << BITS) - 1) * 0x10001 << bit % 8, (25 - bit % 8) * 0x04000400);
+  }
 
 #ifdef __CUDA_ARCH__
-DEVICE void multiply_pairs(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
+  // There is no packed dot product, so a tensor core stands in. The upper and lower half of its left operand hold
+  // the weights of two chunks. Each unit has a column of the right one for either chunk, which stays zero beside
+  // every other unit's weights.
+  Pack<u32, 4> columns[CHUNKS / 2] = {};
 
-// There is no packed dot product, so a tensor core stands in. The upper and lower half of its left operand hold
-// the weights of two chunks. Each unit has a column of the right one for either chunk, which is zero beside every
-// other unit's weights.
-template <int CHUNKS, typename Row, typename Pair> DEVICE float weigh(f16*, Row row, Pair pair, float zero) {
-  const u32 lane = thread_id() % 32;
-  float weighted[4] = {}, plain[4] = {};
-  UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
-    Pack<u32, 4> a = {};
-    if (lane / 8 == lane % 4) a = bits_as<Pack<u32, 4>>(row(chunk + lane / 4 % 2));
-    LANES(2) {
-      auto own = [&](int at) LAMBDA { return pair(4 * chunk + 2 * l + at, TWICE_1024); };
-      multiply_pairs(weighted, own(0), own(4), own(1), own(5), a.at[2 * l], a.at[2 * l + 1]);
-      multiply_pairs(plain, TWICE_ONE, TWICE_ONE, TWICE_ONE, TWICE_ONE, a.at[2 * l], a.at[2 * l + 1]);
+  template <typename Row> DEVICE float weigh(Row row, const Pack<u32, 4>& unit, int first) {
+    const u32 lane = thread_id() % 32;
+    float sums[4] = {};
+    LANES(CHUNKS / 2) if (lane / 8 == lane % 4) columns[l] = bits_as<Pack<u32, 4>>(row(2 * l + (int)(lane / 4 % 2)));
+    LANES(CHUNKS) {
+      const int pair = first + l / 2 * 8 + l % 2 * 2;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "r"(halves(unit, pair)), "r"(halves(unit, pair + 4)), "r"(halves(unit, pair + 1)), "r"(halves(unit, pair + 5)),
+            "r"(columns[l / 2].at[l % 2 * 2]), "r"(columns[l / 2].at[l % 2 * 2 + 1]));
     }
+    return sums[0] + sums[3];
   }
-  return weighted[0] + weighted[3] - (zero + 1024.0f) * (plain[0] + plain[3]);
-}
 #else
-template <int CHUNKS, typename Row, typename Pair> DEVICE float weigh(f16*, Row row, Pair pair, float zero) {
-  float weighted = 0.0f, plain = 0.0f;
-  LANES(CHUNKS) {
-    const auto a = bits_as<Pack<u32, 4>>(row(l));
-    UNROLL for (int at = 0; at < 4; ++at) {
-      weighted = pair_dot(a.at[at], pair(4 * l + at, TWICE_1024), weighted);
-      plain = pair_dot(a.at[at], TWICE_ONE, plain);
+  template <typename Row> DEVICE float weigh(Row row, const Pack<u32, 4>& unit, int first) {
+    float sum = 0.0f;
+    LANES(CHUNKS) {
+      const auto a = bits_as<Pack<u32, 4>>(row(l));
+      UNROLL for (int at = 0; at < 4; ++at) sum = pair_dot(a.at[at], halves(unit, first + 4 * l + at), sum);
     }
+    return sum;
   }
-  return weighted - (zero + 1024.0f) * plain;
-}
 #endif
+};
 
 // `prepare` runs once the kernel before has finished, and before `activations` is called. `finish` takes the sums
 // of WAYS neighbouring columns.
 template <typename T, int BITS, int BLOCK, int UNITS, int COLUMNS, int ROWS, int WAYS, int TILES, int DEPTH, int THREADS, bool CONSTANT,
           typename Index, typename Prepare, typename Activations, typename Words, typename Scale, typename Zero, typename Finish>
-DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activations activations, Words words,
-                           Scale scale, Zero zero, Finish finish) {
-  // A run is the part of a unit that has one scale.
-  constexpr int UNIT = 128 / BITS, RUN = BLOCK < UNIT ? BLOCK : UNIT, CHUNK = 16 / sizeof(T);
+DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activations activations, Words words, Scale scale, Zero zero,
+                           Finish finish) {
+  constexpr int UNIT = 128 / BITS, RUN = BLOCK < UNIT ? BLOCK : UNIT, RUNS = UNIT / RUN, COUNT = 16 / sizeof(T), CHUNKS = RUN / COUNT;
   constexpr int TURNS = (UNITS + 3) / 4, SLICES = (TURNS + DEPTH - 1) / DEPTH, WAVES = THREADS / 32;
   SHARED float partial[SLICES][ROWS][TILES * 8];
+  // For each run, the sums of a and of offset * a.
+  SHARED Pack<float, 2> plain[ROWS][UNITS * RUNS];
 
   const u32 down = quotient<Index>(rows + ROWS - 1, ROWS), across = (COLUMNS + 8 * TILES - 1) / (8 * TILES);
   if (workgroup_id() >= (u32)groups * down * across) return;
@@ -80,50 +87,67 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
 
   struct Turn {
     Pack<u32, 4> packed;
-    decltype(scale(0, 0, 0, 0, 0, 0)) scales[UNIT / RUN];
-    decltype(zero(0, 0, 0, 0, 0, 0)) zeros[UNIT / RUN];
+    decltype(scale(0, 0, 0, 0, 0, 0, 0)) scales[RUNS];
+    decltype(zero(0, 0, 0, 0, 0, 0, 0)) zeros[RUNS];
   } next[DEPTH];
-  auto turn_of = [&](u32 item, int step) LAMBDA { return (Index)(item % SLICES) * DEPTH + step; };
-  auto exists = [&](u32 turn) LAMBDA { return TURNS % DEPTH == 0 || turn < TURNS; };
+  auto exists = [&](Index slice, int step) LAMBDA { return TURNS % DEPTH == 0 || slice * DEPTH + step < TURNS; };
   // Lanes past the end of a row, or of the columns, repeat the last.
-  auto unit_of = [&](u32 turn) LAMBDA { return UNITS % 4 == 0 ? own_unit : least<u32>(own_unit, UNITS - 1 - 4 * turn); };
-  auto request = [&](u32 item, int step) LAMBDA {
-    const Index tile = first_tile + item / SLICES, turn = turn_of(item, step);
-    if (item >= items || !exists(turn)) return;
-    const u32 column = COLUMNS % 8 == 0 ? own_column : least<u32>(own_column, COLUMNS - 1 - 8 * tile), unit = unit_of(turn);
-    next[step].packed = words(g, tile, column, turn, unit);
-    LANES(UNIT / RUN) next[step].scales[l] = scale(g, tile, column, turn, unit, l), next[step].zeros[l] = zero(g, tile, column, turn, unit, l);
+  auto unit_of = [&](Index slice, int step) LAMBDA -> Index {
+    return UNITS % 4 == 0 ? own_unit : least<u32>(own_unit, UNITS - 1 - 4 * (slice * DEPTH + step));
   };
+  auto request = [&](u32 item) LAMBDA {
+    if (item >= items) return;
+    const Index tile = first_tile + item / SLICES, slice = item % SLICES;
+    const Index column = COLUMNS % 8 == 0 ? own_column : least<u32>(own_column, COLUMNS - 1 - 8 * tile);
+    UNROLL for (int step = 0; step < DEPTH; ++step) if (exists(slice, step)) {
+      const Index unit = unit_of(slice, step);
+      next[step].packed = words(g, tile, column, slice, step, unit);
+      LANES(RUNS) next[step].scales[l] = scale(g, tile, column, slice, step, unit, l);
+      LANES(RUNS) next[step].zeros[l] = zero(g, tile, column, slice, step, unit, l);
+    }
+  };
+  auto chunk_of = [&](Index row, Index chunk) LAMBDA { return activations(g, ROWS == 1 ? first_row : least<Index>(first_row + row, rows - 1), chunk); };
 
   // Weights do not depend on the kernel before, so their first slices need not wait for it.
   if (!CONSTANT) await_predecessor();
-  LANES(DEPTH) request(wave, l);
+  request(wave);
   if (CONSTANT) await_predecessor();
   admit_successor();
   prepare(g);
 
+  Weigher<T, BITS, CHUNKS> weigher;
+  _Pragma("unroll 1") for (u32 at = thread_id(); at < ROWS * UNITS * RUNS; at += THREADS) {
+    const u32 row = at / (UNITS * RUNS), run = at % (UNITS * RUNS);
+    float sums[4] = {};
+    LANES(CHUNKS) {
+      // Neighbouring threads start at different chunks, and so in different banks.
+      const Pack<T, COUNT> a = chunk_of(row, run * CHUNKS + (l + run / 2) % CHUNKS);
+      UNROLL for (int element = 0; element < COUNT; ++element) sums[element / 2] += widen(a.at[element]);
+    }
+    Pack<float, 2> both = {};
+    LANES(4) both.at[0] += sums[l], both.at[1] += weigher.offset(l) * sums[l];
+    plain[row][run] = both;
+  }
+  barrier();
+
   _Pragma("unroll 1") for (u32 item = wave; item < items; item += WAVES) {
     Turn held[DEPTH];
     LANES(DEPTH) held[l] = next[l];
-    LANES(DEPTH) request(item + WAVES, l);
+    request(item + WAVES);
+    const Index slice = item % SLICES;
     float sums[ROWS] = {};
-    UNROLL for (int step = 0; step < DEPTH; ++step) {
-      const Index turn = turn_of(item, step), unit = 4 * turn + (Index)unit_of(turn);
-      if (exists(turn) && apart(step)) UNROLL for (int run = 0; run < UNIT / RUN; ++run) LANES(ROWS) {
-        auto row = [&](Index chunk) LAMBDA {
-          return activations(g, ROWS == 1 ? first_row : least<Index>(first_row + l, rows - 1), unit * (UNIT / CHUNK) + run * (RUN / CHUNK) + chunk);
-        };
-        auto pair = [&](int at, u32 set) LAMBDA {
-          const int bit = (run * RUN / 2 + at) * BITS;
-          return mask_and_set(held[step].packed.at[bit / 16] >> bit % 16, ((1 << BITS) - 1) * 0x10001, set);
-        };
-        const float sum = weigh<RUN / CHUNK>((T*)nullptr, row, pair, widen(held[step].zeros[run].at[0]));
-        if (UNITS % 4 == 0 || 4 * turn + own_unit < UNITS) sums[l] += widen(held[step].scales[run].at[0]) * sum;
+    UNROLL for (int step = 0; step < DEPTH; ++step) if (exists(slice, step) && apart(step)) {
+      UNROLL for (int run = 0; run < RUNS; ++run) LANES(ROWS) {
+        const Index unit = unit_of(slice, step), first = (slice * (4 * DEPTH) + unit) * RUNS, further = 4 * RUNS * step + run;
+        auto row = [&](Index chunk) LAMBDA { return chunk_of(l, first * CHUNKS + chunk + further * CHUNKS); };
+        const Pack<float, 2> less = load_pack<2>(plain[l][first + further].at);
+        const float sum = weigher.weigh(row, held[step].packed, run * RUN / 2) - less.at[1] - widen(held[step].zeros[run].at[0]) * less.at[0];
+        if (unit == own_unit) sums[l] += widen(held[step].scales[run].at[0]) * sum;
       }
     }
     LANES(ROWS) {
       const float sum = fold_lanes<1, 4, float>(sums[l], [&](float a, float b) { return a + b; });
-      if (own_unit == 0) partial[item % SLICES][l][item / SLICES * 8 + own_column] = sum;
+      if (own_unit == 0) partial[slice][l][item / SLICES * 8 + own_column] = sum;
     }
   }
 
