@@ -19,8 +19,10 @@ DEVICE void finish_copy(StoredChunk*, const HeldChunk& held, char* destination) 
 // Arithmetic on a value that all threads share belongs in the scalar unit. Knowing it to be small, the compiler would
 // narrow it to 16 bits, which only the vector unit has.
 template <typename I> DEVICE I uniform(I value) {
-  asm("" : "+s"(value));
-  return value;
+  // It may have been computed in the vector unit, as quotients are, and ROCm 6.3 aborts unless told to fetch it.
+  u32 low = __builtin_amdgcn_readfirstlane((u32)value);
+  asm("" : "+s"(low));
+  return sizeof(I) == 4 ? (I)low : value;
 }
 DEVICE void close_copies() {}
 template <int IN_FLIGHT> DEVICE void await_copies() {}
