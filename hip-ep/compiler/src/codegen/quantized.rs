@@ -13,6 +13,9 @@ use super::source::{Generated, Shape};
 use super::{Fused, reachable, rows, tiles};
 
 const THREADS: i64 = 256;
+/// The workgroups that each part of the chip should get.
+const AMD_RESIDENT: i64 = 4;
+const NVIDIA_RESIDENT: i64 = 2;
 /// Up to this many rows, streaming the weights once for every four beats the smallest tile.
 const MOST_STREAMED_ROWS: i64 = 8;
 /// What a workgroup keeps in its 48 KB of shared memory: a row of activations, the sums of each run of each row, and
@@ -85,22 +88,20 @@ pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Ge
     reachable(streamed.into_iter().filter(|_| sizes.is_some()).chain(tiles)).into_iter().map(variant).collect()
 }
 
-/// The tiles of eight columns that a workgroup takes, and the turns in a slice.
-fn shares(fused: &Fused<'_>, units: i64, columns: i64, rows: i64) -> (i64, i64) {
-    let (resident, depths): (i64, &[i64]) = match fused.target.vendor() {
-        Vendor::Nvidia if rows == 1 => (2, &[8, 4, 2]),
-        Vendor::Nvidia => (2, &[4, 2]),
-        Vendor::Amd => (4, &[4, 2]),
-    };
+/// The tiles of eight columns that a workgroup takes, and the turns in a slice. A `light` turn takes few registers.
+fn shares(fused: &Fused<'_>, units: i64, columns: i64, light: bool) -> (i64, i64) {
+    let nvidia = fused.target.vendor() == Vendor::Nvidia;
     let count = |whole: i64, part: i64| (whole + part - 1) / part;
-    let wanted = count(count(columns, 8), i64::from(fused.target.compute_units()) * resident).max(1);
-    let share = |&depth: &i64| {
-        let slices = count(units, 4 * depth);
-        let tiles = wanted.min(MOST_SLICES / slices);
-        // The turns of the busiest wave, if a slice costs one more.
-        (count(wanted, tiles) * count(tiles * slices, THREADS / 32) * (depth + 1), -depth, tiles)
+    let workgroups = i64::from(fused.target.compute_units()) * if nvidia { NVIDIA_RESIDENT } else { AMD_RESIDENT };
+    let tiles = count(count(columns, 8), workgroups).max(1);
+    let depth = match tiles * count(units, 16) {
+        // With all their registers in use, workgroups that start early cannot crowd onto a few processors.
+        _ if nvidia && light => 8,
+        // Shorter slices give every wave some work.
+        slices if slices < THREADS / 32 => 2,
+        _ => 4,
     };
-    depths.iter().map(share).min().map_or((1, 4), |(_, depth, tiles)| (tiles, -depth))
+    (tiles.min(MOST_SLICES / count(units, 4 * depth)), depth)
 }
 
 fn stream(
@@ -136,8 +137,10 @@ fn stream(
             e.accessor("activations", node.inputs[0], width);
         }
     }
+    let (unit, block) = (i64::from(128 / bits), i64::from(block));
+    let (tiles, depth) =
+        shares(fused, units, columns, rows == 1 && block >= unit && e.literal(node.inputs[3]).is_some());
     // By group, tile, column in it, slice, turn in it, unit in that and run, each address is a plain sum.
-    let ((tiles, depth), unit, block) = (shares(fused, units, columns, rows), i64::from(128 / bits), i64::from(block));
     let mut extents = vec![space[0].clone(), space[2].div_ceil(8)];
     extents.extend([8, (units + 4 * depth - 1) / (4 * depth), depth, 4, (unit / block).max(1)].map(Expr::from));
     let place = |at: &[Expr], last: Expr| vec![at[0].clone(), &at[1] * 8 + &at[2], last];
@@ -155,6 +158,6 @@ fn stream(
     e.line(format!("stream_weights<{parameters}>({sizes}, prepare, activations, words, scale, zero, finish);"));
 
     let workgroups = &space[0] * space[1].div_ceil(rows) * space[2].div_ceil(8 * tiles);
-    let shape = Shape { resident: 2, ..Shape::new(format!("gemv_{ty}_{rows}"), THREADS, workgroups) };
+    let shape = Shape { resident: NVIDIA_RESIDENT, ..Shape::new(format!("gemv_{ty}_{rows}"), THREADS, workgroups) };
     e.finish(Shape { templates: vec![include_str!("../kernels/quantized_rows.hip")], awaits: true, condition, ..shape })
 }

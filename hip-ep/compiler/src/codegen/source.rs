@@ -139,7 +139,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             own.parameters.insert(0, ("u64".into(), "first_workgroup".into()));
             own.arguments.insert(0, Argument::FirstWorkgroup);
         }
-        own.head += if shape.awaits { "" } else { "  await_predecessor();\n  admit_successor();\n" };
+        own.head += if shape.awaits { "" } else { "  admit_successor();\n  await_predecessor();\n" };
         let rest = format!("({}) {{\n{}{}}}\n", own.parameter_list(), own.head, self.text);
         let name = format!("{}_{:012x}", shape.stem, fingerprint(&[&function[..], &rest].concat()) >> 16);
         let source = format!(

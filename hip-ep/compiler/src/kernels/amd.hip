@@ -35,8 +35,6 @@ DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-DEVICE bool apart(int) { return true; }
-
 // A kernel starts only when the one before it has finished.
 DEVICE void admit_successor() {}
 DEVICE void await_predecessor() {}

@@ -136,7 +136,7 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
     request(item + WAVES);
     const Index slice = item % SLICES;
     float sums[ROWS] = {};
-    UNROLL for (int step = 0; step < DEPTH; ++step) if (exists(slice, step) && apart(step)) {
+    UNROLL for (int step = 0; step < DEPTH; ++step) if (exists(slice, step)) {
       UNROLL for (int run = 0; run < RUNS; ++run) LANES(ROWS) {
         const Index unit = unit_of(slice, step), first = (slice * (4 * DEPTH) + unit) * RUNS, further = 4 * RUNS * step + run;
         auto row = [&](Index chunk) LAMBDA { return chunk_of(l, first * CHUNKS + chunk + further * CHUNKS); };
