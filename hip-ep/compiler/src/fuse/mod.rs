@@ -12,7 +12,7 @@ mod place;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use hip_ep_ir::{Block, Data, Expr, Graph, Node, Op, ScalarOp, ValueId};
+use hip_ep_ir::{Block, Data, Expr, Graph, Node, Op, Scalar, ScalarOp, ValueId};
 
 use crate::analysis::{Constants, is_one_to_one, is_widening, row_major};
 use group::Group;
@@ -220,12 +220,23 @@ impl<'g> Fuser<'g> {
                 None => reach.leaves.push(value),
                 Some(node) => {
                     reach.nodes += 1;
-                    reach.cost += cost(&node.op);
+                    let scales = node.op == Op::Map(ScalarOp::Div) && self.is_power_of_two(node.inputs[1]);
+                    reach.cost += if scales { 1 } else { cost(&node.op) };
                     pending.extend(&node.inputs);
                 }
             }
         }
         reach
+    }
+
+    /// Whether a value is a literal by which dividing takes one instruction.
+    fn is_power_of_two(&self, value: ValueId) -> bool {
+        self.floating(value).is_some_and(|node| match &node.op {
+            Op::View(_) | Op::Reshape => self.is_power_of_two(node.inputs[0]),
+            Op::Constant(Data::Splat(element)) => Scalar::decode(self.graph.tensor(value).dtype, element, 0)
+                .is_some_and(|number| number.to_f64().log2().fract() == 0.0),
+            _ => false,
+        })
     }
 
     fn unfolds_too_far(&self, value: ValueId) -> bool {
