@@ -131,7 +131,8 @@ def compare_with_torch(
     """Checks a prompt and a step against PyTorch in float32, and on a GPU times torch.compile on them."""
     import torch
 
-    from benchmarks.torch_decoder import DEVICE, Decoder
+    from benchmarks.torch_decoder import Decoder
+    from benchmarks.torch_device import DEVICE
 
     decoder, tokens = Decoder(path, shape), np.random.default_rng(1).integers(0, shape.vocabulary, prompt + 1)
     expected, context, parts = decoder.reference(tokens), Context(session, prompt + 1), [tokens[:-1], tokens[-1:]]

@@ -42,7 +42,7 @@ OURS, DYNAMIC = "hip-ep", "hip-ep, dynamic"
 PEERS = {"eager": (False, False), "graph": (True, False), "compile": (True, True)}
 BATCHES = {"resnet50": [1, 32], "bert": [1, 32], "swin": [1]}
 MODELS = {"resnet50": "resnet50-fp16", "bert": "bert-base-fp16", "swin": "swinv2-t-fp16"}
-TINY: dict[str, dict[str, int]] = {
+TINY: dict[str, dict[str, Any]] = {
     "resnet50": {"depth": 18, "size": 32},
     "swin": {"name": "swin_t", "size": 32},
     "bert": {"length": 16, "vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},

@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.torch_device import DEVICE, capture, device_ms
@@ -16,9 +17,8 @@ from models.decoders.context import Array
 from models.decoders.layers import EPSILON
 from models.decoders.writer import BLOCK
 
-Tensor = torch.Tensor
 # Dense weights; or packed ones, with their scales and zero points.
-Matrix = Tensor | tuple[Tensor, Tensor]
+Matrix: TypeAlias = Tensor | tuple[Tensor, Tensor]
 # The products of a layer, each from the weights that it joins.
 PRODUCTS = [["attn/qkv_proj"], ["attn/o_proj"], ["mlp/gate_proj", "mlp/up_proj"], ["mlp/down_proj"]]
 
@@ -120,7 +120,8 @@ class Decoder:
     def reference(self, tokens: Array) -> Array:
         """The logits of the last two tokens, in float32 throughout."""
         caches = self.caches(len(tokens), torch.float32)
-        return self.step(tokens, 0, lambda number: self.matrices(number, torch.float32), caches, last=2)().cpu().numpy()
+        forward = self.step(tokens, 0, lambda number: self.matrices(number, torch.float32), caches, last=2)
+        return np.asarray(forward().cpu())
 
     @torch.no_grad()
     def timed(self, tokens: Array, start: int, caches: list[list[Tensor]], packed: bool) -> tuple[Array, float]:
