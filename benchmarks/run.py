@@ -83,7 +83,8 @@ def main() -> int:
 
     has_gpu, tiny = torch_device.DEVICE != "cpu", ["--tiny"] * args.tiny
     flags = {"encoders": ["--peers", "compile" if has_gpu else "eager"], "decoders": ["--peer"], "gfx1151": []}
-    records, failed = {}, []
+    records: dict[str, Record] = {}
+    failed = []
     with tempfile.TemporaryDirectory() as scratch:
         # The peer starts with an empty cache too.
         env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "TRITON_CACHE_DIR": f"{scratch}/triton"}
@@ -98,7 +99,7 @@ def main() -> int:
     rows += decoder_rows(records["decoders"]) if "decoders" in records else []
     ceilings = torch_device.ceilings() if has_gpu and rows else None
     if rows:
-        print(f"\n{records.get('encoders', records.get('decoders', {}))['machine']}")
+        print(f"\n{(records.get('encoders') or records['decoders'])['machine']}")
         print_table(rows, ceilings)
     if args.json:
         args.json.write_text(json.dumps({"version": JSON_VERSION, "ceilings": ceilings, **records}, indent=2) + "\n")
