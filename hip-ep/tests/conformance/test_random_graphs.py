@@ -10,13 +10,16 @@ from harness.random_graph import CASES, MOVES, generate
 from harness.random_graph.builder import distance
 
 QUICK, FULL = len(MOVES), 400
+# In their attention and their grouped convolution, an offset that all threads share is computed in the vector unit.
+RARE = [4413, 4909]
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         option = metafunc.config.getoption
         count = option("--graphs") or (FULL if option("--full") else QUICK)
-        metafunc.parametrize("seed", range(option("--first-seed"), option("--first-seed") + count))
+        seeds = range(option("--first-seed"), option("--first-seed") + count)
+        metafunc.parametrize("seed", seeds if option("--graphs") else [*seeds, *RARE])
 
 
 def test_random_graph(seed):

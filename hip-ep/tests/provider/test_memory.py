@@ -110,3 +110,9 @@ def test_an_input_that_is_updated_in_place_is_still_whole_for_its_other_readers(
     session.run_with_iobinding(binding)
     for actual, expected in zip(binding.copy_outputs_to_cpu(), cpu_session(g).run(None, inputs), strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("count", [(10 << 20) + 5, (64 << 20) + 5])
+def test_a_large_upload_arrives_whole(count):
+    array = np.random.default_rng(0).integers(0, 256, count, np.uint8)
+    np.testing.assert_array_equal(on_device(array).numpy(), array)
