@@ -8,14 +8,21 @@ from harness.processes import run_python
 
 pytestmark = pytest.mark.simulator
 
-# These would make the simulator slow, and its file of counters long.
-UNCHECKED = {"HIP_EP_SIM_CHECK": None, "HIP_EP_SIM_STATS": None}
+SETTINGS = {
+    # These would make the simulator slow.
+    "HIP_EP_SIM_CHECK": None,
+    "HIP_EP_SIM_STATS": None,
+    # It keeps spare waves for as many threads as have ever worked at once.
+    "HIP_EP_SIM_THREADS": 1,
+    # glibc counts the blocks in a thread's cache as used.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
+}
 
 
 def growth(code):
     """What `code` holds the second time that it calls `mark`, less what it held the first."""
     prelude = "\n    import json; from harness.resources import held; mark = lambda: print(json.dumps(held()))"
-    before, after = map(json.loads, run_python(prelude + code, **UNCHECKED).stdout.splitlines())
+    before, after = map(json.loads, run_python(prelude + code, **SETTINGS).stdout.splitlines())
     print(before, after, sep="\n")
     return {kind: after[kind] - before[kind] for kind in before}
 
@@ -30,7 +37,7 @@ def test_runs_over_many_shapes(shapes, runs):
     code = f"""
     g = Graph()
     x = g.input(F32, ["rows", "columns"], name="x")
-    g.output(g.MatMul(g.Softmax(x, axis=1), g.Transpose(x)))
+    g.output(g.Sub(x, g.ReduceMean(g.Softmax(x, axis=1), [0])))
     session, cpu = provider_session(g), cpu_session(g)
     shapes = [{{"rows": 1 + n % 25 * 3, "columns": 1 + n // 25 * 2}} for n in range(1000)]
     cases = [random_inputs(g, shapes[n], seed=n) for n in np.random.default_rng(0).permutation(1000)[:{shapes}]]
@@ -40,7 +47,8 @@ def test_runs_over_many_shapes(shapes, runs):
         # Each shape comes twice, so that its launches are recorded.
         inputs = cases[run // 2 % {shapes}]
         (actual,) = session.run(None, inputs)
-        if run % 101 == 0:
+        # The same shapes in every round, because NumPy keeps freed arrays of each small size.
+        if run % 25 == 0:
             assert_close(actual, cpu.run(None, inputs)[0])
     mark()
     """

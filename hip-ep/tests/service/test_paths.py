@@ -64,6 +64,14 @@ def test_a_link_cannot_lead_out_of_the_folder(tmp_path):
         provider_session(path)
 
 
+def test_an_artifacts_weights_cannot_lie_outside_its_folder(tmp_path):
+    (tmp_path / "inner").mkdir()
+    artifact, weights = tmp_path / "inner" / "a", tmp_path / "inner" / "a.weights"
+    run_tool("hip-compiler", perceptron().save(tmp_path / "model.onnx"), "-o", artifact)
+    weights.symlink_to(weights.rename(tmp_path / "a.weights"))
+    assert "a.weights: it is not within" in run_tool("hip-test", artifact, status=1).stderr
+
+
 def test_names_reach_no_source_and_no_path(tmp_path):
     def name(number):
         return f"../../zq{number}/*/ \\\"\n#error zq\n{{}}%s'); {UNICODE}"
