@@ -37,7 +37,7 @@ def test_nesting_goes_as_deep_as_a_model_file_can():
 
     g = Graph()
     x, flag = g.input(F32, [4]), g.input(BOOL, [], name="flag")
-    check(g.output(nested(g, 31)), {"flag": True}, {"flag": False})
+    check(g.output(nested(g, 32)), {"flag": True}, {"flag": False})
 
 
 # In 64 bits the last two have no elements, and four.
