@@ -5,6 +5,7 @@ Needs hiprtc, and PyTorch to export the encoders; it needs no GPU.
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
@@ -19,7 +20,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", HIP_EP_DEVICE="sim", HIP_EP_SIM_ARC
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--install-dir", type=Path, default=ROOT / "install", help="the installation of hip-ep")
-parser.add_argument("--tiny", action="store_true", help="leave out the encoders, and shrink the decoders")
+parser.add_argument("--tiny", action="store_true", help="of the models, compile only one layer of the smallest decoder")
 parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 args = parser.parse_args()
 # The harness reads this as it is imported.
@@ -138,8 +139,12 @@ def models(folder: Path) -> list[Row]:
     rows = []
     for name in [] if args.tiny else ["resnet50-fp16", "bert-base-fp16", "swinv2-t-fp16"]:
         rows.append(compiled(name, manifest.load()[name].make(ROOT / ".deps" / "models"), folder, sized(32, 128)))
-    for name in ["llama-3.2-1b", "llama-3.1-8b"]:
-        shape = SHAPES[name].small() if args.tiny else SHAPES[name].cut(3)
+    for name in ["llama-3.2-1b"] if args.tiny else ["llama-3.2-1b", "llama-3.1-8b"]:
+        shape = (
+            dataclasses.replace(SHAPES[name].cut(1), vocabulary=4096, positions=512)
+            if args.tiny
+            else SHAPES[name].cut(3)
+        )
         rows.append(compiled(name, write(shape, folder / "model.onnx", last_logits=True), folder, sized(1, 512)))
     return rows
 

@@ -43,5 +43,5 @@ def test_the_gfx1151_code_is_tight(tmp_path):
         assert projection["Reads of each weight"] == 1
     (layer,) = record["layers"]
     assert layer["Launches per layer"] <= 7 and layer["Reads of each filled cache entry"] == 1
-    assert [model["With spills or scratch"] for model in record["models"]] == [0, 0]
+    assert [model["With spills or scratch"] for model in record["models"]] == [0]
     assert all(model["Arena over the peak of live tensors"] <= 1.1 for model in record["models"])

@@ -35,6 +35,9 @@ DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+// Computes a value before any later load starts. The compiler would hoist loads until their registers spill.
+DEVICE void conclude(float& value) { asm volatile("" : "+v"(value) :: "memory"); }
+
 // A kernel starts only when the one before it has finished.
 DEVICE void admit_successor() {}
 DEVICE void await_predecessor() {}

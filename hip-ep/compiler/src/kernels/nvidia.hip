@@ -39,6 +39,7 @@ DEVICE u32 thread_id() { return threadIdx.x; }
 DEVICE u32 wave_id() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 DEVICE u32 workgroup_id() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
+DEVICE void conclude(float&) {}
 
 // From Hopper on, a kernel may start while the one before it runs. Until it has awaited that one, it may read only
 // weights and its parameter block. Loads through a restricted pointer could be moved ahead of the wait.

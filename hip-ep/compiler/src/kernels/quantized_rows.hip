@@ -143,6 +143,7 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
         const Pack<float, 2> less = load_pack<2>(plain[l][first + further].at);
         const float sum = weigher.weigh(row, held[step].packed, run * RUN / 2) - less.at[1] - widen(held[step].zeros[run].at[0]) * less.at[0];
         if (unit == own_unit) sums[l] += widen(held[step].scales[run].at[0]) * sum;
+        if (ROWS > 1 && l % 2 == 1) conclude(sums[l - 1]), conclude(sums[l]);
       }
     }
     LANES(ROWS) {
