@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 
 import numpy as np
 import onnx
@@ -92,11 +91,10 @@ def test_native_needs_no_compiler(tmp_path):
     for library in (INSTALL / "lib/rocm/lib").iterdir():
         if "hiprtc" not in library.name:
             (root / "lib/rocm/lib" / library.name).symlink_to(library)
-    run = [
-        subprocess.run([root / "bin/hip-test", name], capture_output=True, text=True) for name in ("native", "portable")
-    ]
-    assert run[0].stdout.endswith(SUCCESS), run[0].stderr
-    assert "hiprtc not found" in run[1].stderr
+    # It could compile too.
+    env = {"HIP_EP_FORBID_COMPILE": "1", "HIP_EP_CACHE_DIR": str(tmp_path / "empty")}
+    assert run_tool("hip-test", "native", env=env, install=root).stdout.endswith(SUCCESS)
+    assert "HIP_EP_FORBID_COMPILE is set" in run_tool("hip-test", "portable", env=env, install=root, status=1).stderr
 
 
 @pytest.mark.simulator
