@@ -188,7 +188,7 @@ def test_the_readmes_steps_work_in_an_empty_folder(tmp_path):
     shell("git init -q; git add -A; git -c user.name=test -c user.email= commit -qm test", repository)
     empty.mkdir()
     (tmp_path / "example.py").write_text(blocks("README.md", "python")[0])
-    script = blocks("README.md", "sh")[0] + "HIP_EP_DEVICE=sim python ../example.py\nhip-ep fetch-hiprtc"
+    script = blocks("README.md", "sh")[1] + "HIP_EP_DEVICE=sim python ../example.py\nhip-ep fetch-hiprtc"
     done = shell(script, empty, REPOSITORY=repository.as_uri(), HIP_EP_WHEEL_FROM=INSTALL)
     assert "simulator" in done.stderr and "last_hidden_state" in done.stdout
     assert done.stderr.count("Fetching hiprtc") == 1 and os.listdir(empty / "data/hip-ep") == ["rocm"]
