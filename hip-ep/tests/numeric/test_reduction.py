@@ -108,3 +108,12 @@ def test_composite_reductions_on_dynamic_and_empty_axes(operator):
         g.op(operator, x, [-1], keepdims=0), g.op(operator, x, none), g.op(operator, x, none, noop_with_empty_axes=1)
     )
     check(g, {"n": 4, "m": 70}, {"n": 1, "m": 1}, {"n": 2, "m": 0})
+
+
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+@pytest.mark.parametrize("length", ["n", 1])
+def test_a_product_less_its_own_maximum_or_mean_is_exactly_zero(dtype, length):
+    g = Graph()
+    x = g.Mul(g.input(dtype, ["n", length]), g.input(dtype, [40, "n", length]))
+    g.output(g.Sub(x, g.ReduceMax(x, [1])), g.Sub(x, g.ReduceMean(x, [1])))
+    check(g, {"n": 1})

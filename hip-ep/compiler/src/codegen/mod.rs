@@ -156,6 +156,21 @@ impl<'g> Fused<'g> {
         (0..self.buffers.len()).any(varies) && !self.reads(values, varies)
     }
 
+    /// Whether a value, perhaps rearranged or converted, is an operand of arithmetic more than once.
+    fn is_reused(&self, value: ValueId) -> bool {
+        let (mut copies, mut uses) = (vec![value], 0);
+        for node in self.nodes() {
+            let count = node.inputs.iter().filter(|input| copies.contains(input)).count();
+            match node.op {
+                Op::Map(op) if !op.is_conversion() => uses += count,
+                Op::Reduce { .. } => uses += count,
+                _ if count > 0 && !node.op.is_anchor() => copies.extend(&node.outputs),
+                _ => {}
+            }
+        }
+        uses > 1
+    }
+
     /// The position among the kernel's results of a value in its region, if it is stored.
     fn result(&self, value: ValueId) -> Option<usize> {
         self.node.regions[0].results.iter().position(|&result| result == value)

@@ -1,6 +1,6 @@
 //! Computes a value of the kernel's region at given coordinates, by pulling on its operands down to memory.
 
-use hip_ep_ir::{DType, Data, Expr, Node, Op, Piece, Scalar, ValueId};
+use hip_ep_ir::{DType, Data, Expr, Node, Op, Piece, Scalar, ScalarOp, ValueId};
 
 use super::emitter::{Access, Emitter, Local};
 use super::scalar::{apply, literal, storage_type};
@@ -48,7 +48,13 @@ impl Emitter<'_, '_> {
             Op::Map(op) => {
                 let arguments: Vec<Local> = node.inputs.iter().map(|&input| self.value(input, at)).collect();
                 let texts: Vec<&str> = arguments.iter().map(|local| &local.text[..]).collect();
-                let text = apply(*op, &texts, self.fused.ty(node.inputs[texts.len() - 1]).dtype, dtype);
+                let text = match op {
+                    // Contracted into one of its uses, it would differ from itself in the others.
+                    ScalarOp::Mul if dtype.is_float() && self.fused.is_reused(node.outputs[0]) => {
+                        format!("rounded_product({})", texts.join(", "))
+                    }
+                    _ => apply(*op, &texts, self.fused.ty(node.inputs[texts.len() - 1]).dtype, dtype),
+                };
                 self.define(dtype, arguments.iter().any(|local| local.varies), &text)
             }
             Op::Join(pieces) => self.choose(dtype, arms(node, pieces, at)),

@@ -64,6 +64,13 @@ template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) {
   return expected;
 }
 
+// A product that is never contracted into a sum.
+template <typename T> DEVICE T rounded_product(T a, T b) {
+  T product = a * b;
+  asm("" : "+v"(product));
+  return product;
+}
+
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 // One instruction, which the compiler splits when both its operands are literals.

@@ -66,6 +66,10 @@ template <int MASK> DEVICE u32 exchange_word(u32 word) { return __shfl_xor_sync(
 
 template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) { return atomicCAS(at, expected, desired); }
 
+// A product that is never contracted into a sum.
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
