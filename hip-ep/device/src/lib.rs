@@ -10,10 +10,11 @@ mod discover;
 mod driver;
 mod library;
 mod memory;
+mod staging;
 mod stream;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use discover::{Choice, discover};
 pub use driver::hip::probe as probe_hip_runtime;
@@ -82,13 +83,16 @@ struct Shared {
     pinned_pool: Mutex<Pool>,
     /// Streams that [`Transfer`]s have finished with.
     idle_streams: Mutex<Vec<driver::Handle>>,
+    /// Started by the first large upload.
+    helpers: OnceLock<staging::Helpers>,
 }
 
 impl Device {
     fn new(info: Info, driver: Box<dyn Driver>) -> Device {
         let device_pool = Mutex::new(Pool::new((info.memory_bytes / 16).min(2 << 30)));
         let pinned_pool = Mutex::new(Pool::new(128 << 20));
-        Device(Arc::new(Shared { info, driver, device_pool, pinned_pool, idle_streams: Mutex::default() }))
+        let (idle_streams, helpers) = Default::default();
+        Device(Arc::new(Shared { info, driver, device_pool, pinned_pool, idle_streams, helpers }))
     }
 
     pub fn info(&self) -> &Info {

@@ -213,7 +213,7 @@ impl Pinned {
         unsafe { self.range(offset, bytes.len()).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) }
     }
 
-    fn range(&self, offset: usize, len: usize) -> *mut u8 {
+    pub(crate) fn range(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.capacity() && len <= self.capacity() - offset, "access outside a pinned block");
         (self.address() as usize + offset) as *mut u8
     }

@@ -2,8 +2,7 @@
 
 use std::ffi::{CString, c_void};
 use std::marker::PhantomData;
-use std::panic::resume_unwind;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use crate::driver::{self, Handle, Resource};
 use crate::{Address, Device, Error, Pinned, Result, lock};
@@ -125,6 +124,11 @@ impl Stream {
         unsafe { self.driver().copy(self.0.handle, to, from, bytes) }
     }
 
+    /// Queues a copy of `bytes` to the device by way of `staging`, whose part from `offset` on it uses until then.
+    pub fn upload(&mut self, staging: &mut Pinned, offset: usize, to: Address, bytes: &[u8]) -> Result<()> {
+        self.0.device.stage(self.0.handle, staging, offset, to, bytes)
+    }
+
     pub fn fill(&mut self, to: Address, byte: u8, bytes: usize) -> Result<()> {
         if bytes == 0 { Ok(()) } else { self.driver().fill(self.0.handle, to, byte, bytes) }
     }
@@ -160,7 +164,7 @@ impl Stream {
 
 /// Up to this size a copy goes through our own pinned memory, which lets a batch share one wait.
 const STAGING_LIMIT: usize = 1 << 20;
-/// Larger uploads do too, in pieces, while the batch has staged less than this.
+/// Larger uploads do too, while the batch has staged less than this.
 const MOST_STAGED_BYTES: usize = 64 << 20;
 
 /// A batch of copies, made by [`Device::transfer`]. Host memory stays borrowed until the batch has finished.
@@ -174,28 +178,15 @@ pub struct Transfer<'a> {
 
 impl<'a> Transfer<'a> {
     pub fn upload(&mut self, to: Address, bytes: &'a [u8]) -> Result<()> {
-        if (self.staged.len() + 1) * STAGING_LIMIT + bytes.len() > MOST_STAGED_BYTES && bytes.len() > STAGING_LIMIT {
+        let staged: usize = self.staged.iter().map(|(block, _)| block.capacity()).sum();
+        if bytes.is_empty() || (bytes.len() > STAGING_LIMIT && staged + bytes.len() > MOST_STAGED_BYTES) {
             return self.copy(to, bytes.as_ptr() as Address, bytes.len());
         }
-        // The device fetches a piece while the next are staged. One thread stages more slowly than it fetches.
-        let (device, stream) = (&self.device, self.stream);
-        let (pieces, staged) = (Mutex::new(bytes.chunks(STAGING_LIMIT).zip(0..)), Mutex::new(&mut self.staged));
-        let work = || loop {
-            let Some((piece, number)) = lock(&pieces).next() else { return Ok(()) };
-            let mut staging = device.pinned(piece.len())?;
-            staging.write(0, piece);
-            let from = staging.address();
-            lock(&staged).push((staging, None));
-            // SAFETY: the block is kept until after the wait in `Device::transfer`.
-            unsafe { device.driver().copy(stream, to + number * STAGING_LIMIT as u64, from, piece.len()) }?;
-        };
-        let helpers = (bytes.len() / (3 * STAGING_LIMIT)).min(3);
-        std::thread::scope(|scope| {
-            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (0..helpers).filter_map(spawn).collect();
-            let outcomes = helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
-            std::iter::once(work()).chain(outcomes).collect()
-        })
+        let mut staging = self.device.pinned(bytes.len())?;
+        let queued = self.device.stage(self.stream, &mut staging, 0, to, bytes);
+        // The block is kept until after the wait in `Device::transfer`.
+        self.staged.push((staging, None));
+        queued
     }
 
     pub fn download(&mut self, bytes: &'a mut [u8], from: Address) -> Result<()> {

@@ -5,8 +5,9 @@ use hip_ep_program::Fault;
 
 use crate::{Error, Result};
 
-/// Copies go in pieces, so that the device moves one while the host stages the next.
-const CHUNK_BYTES: usize = 1 << 20;
+/// Larger copies go in chunks.
+const CHUNK_BYTES: usize = 8 << 20;
+const LEAST_STAGING_BYTES: usize = 1 << 20;
 /// The staging area grows to what runs need, up to this.
 const MAX_STAGING_BYTES: usize = 16 << 20;
 /// How much retired memory may wait for the stream before we do.
@@ -27,7 +28,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(device: &Device, staging_bytes: usize) -> Result<Queue> {
-        let (mut flag, pinned) = (device.pinned(256)?, device.pinned(staging_bytes.max(CHUNK_BYTES))?);
+        let (mut flag, pinned) = (device.pinned(256)?, device.pinned(staging_bytes.max(LEAST_STAGING_BYTES))?);
         flag.write(0, &[0; 4]);
         Ok(Queue { stream: device.stream()?, device: device.clone(), flag, pinned, cursor: 0, retired: Vec::new() })
     }
@@ -54,7 +55,7 @@ impl Queue {
         if self.cursor + bytes > self.pinned.capacity() {
             self.finish()?;
             if self.pinned.capacity() < MAX_STAGING_BYTES {
-                self.pinned = self.device.pinned((self.pinned.capacity() * 4).min(MAX_STAGING_BYTES))?;
+                self.pinned = self.device.pinned((self.pinned.capacity() * 4).max(bytes).min(MAX_STAGING_BYTES))?;
             }
         }
         let offset = self.cursor;
@@ -66,8 +67,7 @@ impl Queue {
     pub fn upload(&mut self, mut to: Address, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(CHUNK_BYTES) {
             let offset = self.reserve(chunk.len())?;
-            self.pinned.write(offset, chunk);
-            self.stream.copy(to, self.pinned.address() + offset as u64, chunk.len())?;
+            self.stream.upload(&mut self.pinned, offset, to, chunk)?;
             to += chunk.len() as u64;
         }
         Ok(())
