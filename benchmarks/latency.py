@@ -178,6 +178,7 @@ def benchmark(args: argparse.Namespace, key: str, device: Any, results: list[Mea
             print(
                 f"{model.name} batch {batch} {runner}: {result.median_ms:.3f} ms (p90 {result.p90_ms:.3f}),",
                 f"first result {result.first_result_s:.2f} s, relative L2 {result.relative_l2:.1e}",
+                *([f"warm open {result.warm_open_s:.2f} s"] if result.warm_open_s else []),
                 *([] if result.matches else ["MISMATCH"]),
             )
             results.append(result)

@@ -1,9 +1,11 @@
 """Activations, and the scalar operators with edges of their own."""
 
+import math
+
 import numpy as np
 import pytest
 
-from harness import F16, F32, F64, I8, I32, I64, U8, U64, Graph, check
+from harness import F16, F32, F64, I8, I32, I64, U8, U64, Graph, check, provider_session
 
 SPECIAL = np.array([0.0, -0.0, 1, -1, 3.5, -3.5, 1e-8, 90, -90, np.inf, -np.inf, np.nan], F32)
 
@@ -30,6 +32,19 @@ def test_activations_keep_infinities_and_do_not_overflow():
 
     with np.errstate(invalid="ignore"):
         check(g, {"x": SPECIAL}, reference=reference)
+
+
+@pytest.mark.parametrize("divisor", [None, 2**0.5, -3.0, 0.0, 1e-39])
+def test_one_more_than_erf_is_within_rounding(divisor):
+    g = Graph()
+    x = g.input(F32, ["n"], name="x")
+    g.output(g.Add(1.0, g.Erf(x if divisor is None else g.Div(x, divisor))))
+    values = np.concatenate([SPECIAL, [1e30, -1e30, 1e-40], g.rng.uniform(-12, 12, 20_000)]).astype(F32)
+    with np.errstate(all="ignore"):
+        expected = [math.erfc(-value) for value in values.astype(F64) / F32(1 if divisor is None else divisor)]
+    actual = provider_session(g, optimize=False).run(None, {"x": values})[0]
+    # Two steps of float32 between 1 and 2.
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2.4e-7)
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(I8, 127), (I32, 2**31 - 1), (I64, 2**62), (U64, 2**63)])

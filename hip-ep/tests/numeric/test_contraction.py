@@ -17,6 +17,36 @@ def test_tiles(dtype, m, k, n):
     check(g)
 
 
+# On Hopper each of these has a tile of its own, and the deep ones go round its stages.
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [
+        (40, 1100, 50),
+        (120, 1640, 760),
+        (120, 1100, 1500),
+        (121, 1000, 2950),
+        *(
+            pytest.param(*sizes, marks=pytest.mark.gpu)
+            for sizes in [(4000, 600, 120), (8000, 584, 72), (6200, 520, 250), (4090, 392, 760), (4090, 8, 760)]
+        ),
+    ],
+)
+def test_tiles_with_an_epilogue_that_loads(m, k, n):
+    g = Graph()
+    y = g.MatMul(g.input(F16, [m, k]), g.weight(F16, [k, n]))
+    g.output(g.Add(g.Add(y, g.weight(F16, [n])), g.input(F16, [m, n])))
+    check(g)
+
+
+def test_an_epilogue_looks_up_nothing_past_the_last_column():
+    g = Graph()
+    # Only in its own column does an offset bring a sum back into the table.
+    offsets = np.arange(24, dtype=I32) * 1000
+    sums = g.MatMul(g.input(I32, [70, 1], (1, 2)), offsets[None])
+    g.output(g.Gather(g.weight(F32, [5]), g.Add(g.Sub(sums, offsets), g.input(I32, [70, 24], (0, 5)))))
+    check(g, optimize=False)
+
+
 @pytest.mark.parametrize("dtype", [F16, F32])
 def test_one_session_serves_every_size(dtype):
     g = Graph()

@@ -99,3 +99,20 @@ def test_spelled_out_attention_is_one_product_and_one_attention_kernel(masked):
     y = g.MatMul(g.Softmax(scores), project([0, 2, 1, 3]))
     g.output(g.Reshape(g.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, 64]))
     assert launches(g, {"b": 2, "n": 77}, optimize=False) == ["mma", "attention"]
+
+
+def test_kernels_that_differ_in_one_detail_keep_their_own_source():
+    g = Graph()
+    forms = [
+        lambda a, b: g.Sub(g.Mul(a, 2.0), b),
+        lambda a, b: g.Sub(g.Mul(a, 2.0), b),
+        lambda a, b: g.Sub(g.Mul(a, 3.0), b),
+        lambda a, b: g.Add(g.Mul(a, 2.0), b),
+        lambda a, b: g.Sub(b, g.Mul(a, 2.0)),
+        lambda a, _: g.Sub(g.Mul(a, 2.0), g.weight(F32, [6, 6])),
+        lambda a, b: g.Sub(g.Mul(g.Transpose(a), 2.0), b),
+        lambda a, b: g.Sub(g.Mul(g.Transpose(a), 2.0), g.Transpose(b)),
+    ]
+    g.output(*(form(g.input(F32, [6, 6]), g.input(F32, [6, 6])) for form in forms))
+    names = [launch["kernel"] for launch in check(g, optimize=False).launches]
+    assert (len(names), len(set(names))) == (8, 7)

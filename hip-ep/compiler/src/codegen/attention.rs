@@ -47,7 +47,8 @@ pub fn generate(fused: &Fused<'_>, node: &Node) -> Vec<Generated> {
     let bytes = |keys: i64, stages: i64| (QUERIES * padded_depth + stages * keys * (padded_depth + padded_width)) * 2;
     let fitting = [(64, 2), (32, 2)].into_iter().find(|&(keys, stages)| bytes(keys, stages) < room);
     let (keys, stages) = fitting.unwrap_or((32, 1));
-    let bytes = bytes(keys, stages).max(32 * (padded_width + 8) * 4);
+    let spilled_rows = if padded_width > 128 { QUERIES / 2 } else { QUERIES };
+    let bytes = bytes(keys, stages).max(spilled_rows * (padded_width + 8) * 4);
     let ranged = e.literal(node.inputs[4]).is_none() || e.literal(node.inputs[5]).is_none();
     let ty = storage_type(q.dtype);
     let engine = format!("AttentionEngine<{ty}, {depth}, {padded_depth}, {width}, {padded_width}, {keys}>");
@@ -57,5 +58,7 @@ pub fn generate(fused: &Fused<'_>, node: &Node) -> Vec<Generated> {
     e.line(format!("    {sizes}, fetch_q, fetch_k, fetch_v, logit, bias, first, end, sink, finish, finish_row);"));
 
     let shape = Shape::new(format!("attention_{ty}_{depth}"), 2 * QUERIES, &space[0] * space[1].div_ceil(QUERIES));
+    // Narrow heads leave room in shared memory for a third workgroup.
+    let shape = Shape { resident: if padded_depth.max(padded_width) <= 64 { 3 } else { 1 }, ..shape };
     vec![e.finish(with_tiles(fused, shape, bytes, [template, include_str!("../kernels/attention.hip")]))]
 }

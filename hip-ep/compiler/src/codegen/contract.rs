@@ -12,8 +12,12 @@ use super::tiles::{self, Tile};
 use super::values::Arm;
 use super::{Fused, divisible};
 
+/// A longer epilogue is not worth compiling several times.
+const MOST_REPEATED_LINES: usize = 64;
+
 pub fn generate(fused: &Fused<'_>, node: &Node) -> Vec<Generated> {
-    let tiles = tiles::choose(fused.target, fused.ty(node.inputs[0]).dtype, &extents(fused, node), false);
+    let a = fused.ty(node.inputs[0]);
+    let tiles = tiles::choose(fused.target, a.dtype, &extents(fused, node), &a.shape[2], false);
     let fetch_b = |e: &mut Emitter<'_, '_>, depth| fetcher(e, "fetch_b", node.inputs[1], depth);
     tiles.into_iter().map(|(condition, tile)| tiled(fused, node, tile, condition, None, fetch_b)).collect()
 }
@@ -38,13 +42,21 @@ pub fn tiled(
     let mut e = Emitter::new(fused);
     let a_across = fetcher(&mut e, "fetch_a", node.inputs[0], depth);
     let b_across = fetch_b(&mut e, depth);
+    let (earlier, written) = (e.accesses.len(), e.text.len());
     let width = finisher(&mut e, node, fused.widest_vector());
+    // An epilogue that loads takes several items at once, so as to wait for them together.
+    let loads = e.accesses.len() - earlier > fused.node.outputs.len();
+    let batch = match fused.target.vendor() {
+        _ if !loads || e.text[written..].lines().count() > MOST_REPEATED_LINES => 1,
+        Vendor::Amd => 2,
+        Vendor::Nvidia => 4,
+    };
 
     let Tile { rows, columns, depth_bytes, waves: [down, right, deep], stages, .. } = tile;
     let ty = storage_type(a.dtype);
     let sizes = format!("{ty}, {rows}, {columns}, {depth_bytes}");
     let (engine, spilled_rows, stem) = match a.dtype.is_half() {
-        true if tile.warpgroups => (format!("WarpgroupEngine<{sizes}, {down}>"), 16 * down, "wgmma"),
+        true if tile.warpgroups => (format!("WarpgroupEngine<{sizes}, {down}, {}>", tile.lag), 16 * down, "wgmma"),
         true => (format!("MatrixEngine<{sizes}, {down}, {right}, {deep}>"), 16 * down * deep, "mma"),
         false => (format!("RegisterEngine<{sizes}>"), rows.min(32), "gemm"),
     };
@@ -52,7 +64,8 @@ pub fn tiled(
     let bytes = (stages * (rows + columns) * depth_bytes).max(spilled_bytes);
     let sizes: Vec<String> = space.iter().chain([&a.shape[2].div_ceil(depth)]).map(|size| e.index(size)).collect();
     let constant = fused.is_constant(&node.inputs[1..]);
-    let parameters = format!("{engine}, {stages}, {width}, {a_across}, {b_across}, {constant}, {bytes}, Index");
+    let parameters =
+        format!("{engine}, {stages}, {width}, {batch}, {a_across}, {b_across}, {constant}, {bytes}, Index");
     e.line(format!("contract<{parameters}>({}, fetch_a, fetch_b, finish);", sizes.join(", ")));
 
     let shape = Shape::new(format!("{stem}_{ty}_{rows}x{columns}"), tile.threads(), tile.count(space));
@@ -77,7 +90,7 @@ pub fn with_tiles(
 }
 
 /// Writes `finish`, the epilogue on up to `widest` neighbouring sums, or on one for each result of a contraction if
-/// that is more. Returns how many.
+/// that is more. Returns how many. Between its loads and its stores it asks `keep` whether to store.
 pub fn finisher(e: &mut Emitter<'_, '_>, node: &Node, widest: i64) -> i64 {
     let fused = e.fused;
     let space = &fused.kernel.space;
@@ -85,20 +98,28 @@ pub fn finisher(e: &mut Emitter<'_, '_>, node: &Node, widest: i64) -> i64 {
     let ways = summed.len() as i64;
     let width = [8, 4, 2].into_iter().find(|&width| width * ways <= widest && divisible(&space[2], width)).unwrap_or(1);
     let sum = compute_type(fused.ty(node.outputs[0]).dtype);
-    e.braces(&format!("auto finish = [&](Index g, Index row, Index item, const {sum}* sums) LAMBDA"), ";", |e| {
-        let (g, row) = (e.variable("g", &space[0]), e.variable("row", &space[1]));
-        let column = e.variable("item", space[2].div_floor(width)) * width + e.lanes(width);
-        for (way, &output) in summed.iter().enumerate() {
-            let text = match (width, ways) {
-                (1, _) => format!("sums[{way}]"),
-                (_, 1) => "sums[l]".to_owned(),
-                _ => format!("sums[{ways} * l + {way}]"),
-            };
-            e.bound.insert(output, Local { text, varies: width > 1 });
-        }
-        let others: Vec<usize> = sealed.iter().filter_map(|&other| fused.result(other)).collect();
-        e.store((0..fused.node.outputs.len()).filter(|result| !others.contains(result)), &[g, row, column], None);
-    });
+    e.braces(
+        &format!("auto finish = [&](Index g, Index row, Index item, const {sum}* sums, auto keep) LAMBDA"),
+        ";",
+        |e| {
+            let (g, row) = (e.variable("g", &space[0]), e.variable("row", &space[1]));
+            let column = e.variable("item", space[2].div_floor(width)) * width + e.lanes(width);
+            for (way, &output) in summed.iter().enumerate() {
+                let text = match (width, ways) {
+                    (1, _) => format!("sums[{way}]"),
+                    (_, 1) => "sums[l]".to_owned(),
+                    _ => format!("sums[{ways} * l + {way}]"),
+                };
+                e.bound.insert(output, Local { text, varies: width > 1 });
+            }
+            let others: Vec<usize> = sealed.iter().filter_map(|&other| fused.result(other)).collect();
+            e.store(
+                (0..fused.node.outputs.len()).filter(|result| !others.contains(result)),
+                &[g, row, column],
+                Some("keep()"),
+            );
+        },
+    );
     width * ways
 }
 

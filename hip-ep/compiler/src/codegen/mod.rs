@@ -4,11 +4,13 @@ mod attention;
 mod contract;
 mod duration;
 mod emitter;
+mod idioms;
 mod index;
 mod ordered;
 mod pointwise;
 mod quantized;
 mod recurrence;
+mod repeats;
 mod rows;
 mod scalar;
 mod scatter;
@@ -178,6 +180,7 @@ impl<'g> Fused<'g> {
 }
 
 /// One launch of a kernel node.
+#[derive(Clone)]
 struct Stage {
     /// The first whose condition holds runs.
     variants: Vec<Generated>,

@@ -25,7 +25,8 @@ const MOST_RUNS: i64 = 1024;
 const MOST_SLICES: i64 = 128;
 
 enum Way {
-    Streamed(i64),
+    /// So many rows at once, with the sizes that [`streamable`] gives.
+    Streamed(i64, (i64, i64)),
     Tiled(tiles::Tile),
 }
 
@@ -59,14 +60,15 @@ pub fn can_absorb(fused: &Fused<'_>, producer: &Fused<'_>) -> bool {
 
 pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Generated> {
     let (space, a) = (extents(fused, node), fused.ty(node.inputs[0]));
-    let streamed =
-        [(2, 1), (MOST_STREAMED_ROWS + 1, 4)].map(|(end, rows)| (space[1].less_than(end), Way::Streamed(rows)));
-    let sizes = streamable(fused, node);
-    let tiles =
-        tiles::choose(fused.target, a.dtype, &space, true).into_iter().map(|(when, tile)| (when, Way::Tiled(tile)));
+    let streamed = streamable(fused, node).into_iter().flat_map(|sizes| {
+        [(2, 1), (MOST_STREAMED_ROWS + 1, 4)].map(|(end, rows)| (space[1].less_than(end), Way::Streamed(rows, sizes)))
+    });
+    let tiles = tiles::choose(fused.target, a.dtype, &space, &a.shape[2], true)
+        .into_iter()
+        .map(|(when, tile)| (when, Way::Tiled(tile)));
     let packing = format!("{}, {bits}, {block}", storage_type(a.dtype));
     let variant = |(condition, way)| match way {
-        Way::Streamed(rows) => stream(fused, node, (bits, block), sizes.unwrap_or_default(), rows, condition),
+        Way::Streamed(rows, sizes) => stream(fused, node, (bits, block), sizes, rows, condition),
         Way::Tiled(tile) => {
             // A thread's chunks come from one unit and one block.
             let (count, run) = (i64::from(128 / a.dtype.bits()), i64::from(block.min(128 / bits)));
@@ -85,7 +87,7 @@ pub fn generate(fused: &Fused<'_>, node: &Node, bits: u32, block: u32) -> Vec<Ge
             tiled(fused, node, tile, condition, Some(include_str!("../kernels/quantized_tiles.hip")), fetch_b)
         }
     };
-    reachable(streamed.into_iter().filter(|_| sizes.is_some()).chain(tiles)).into_iter().map(variant).collect()
+    reachable(streamed.chain(tiles)).into_iter().map(variant).collect()
 }
 
 /// The tiles of eight columns that a workgroup takes, and the turns in a slice. A `light` turn takes few registers.

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use hip_ep_ir::{Block, Data, Expr, Graph, Kernel, Node, Op, ValueId};
 use hip_ep_program::{Allocation, Buffer, Constant, Launch, Port, Program, Segment, Step, Target, Variant};
 
+use super::repeats::Repeats;
 use super::source::Generated;
 use super::{Fused, quantized};
 use crate::Error;
@@ -52,7 +53,8 @@ pub(crate) fn generate(graph: &Graph, target: &Target) -> Result<Program, Error>
         let inputs = node.uses().into_iter().filter_map(|value| buffers.get(&value).copied());
         last_readers.extend(inputs.filter(|buffer| matches!(buffer, Buffer::Input(_))).map(|input| (input, node)));
     }
-    let mut scheduler = Scheduler { graph, program, buffers, last_readers, kernels: HashMap::new() };
+    let mut scheduler =
+        Scheduler { graph, program, buffers, last_readers, kernels: HashMap::new(), repeats: Repeats::default() };
     scheduler.program.steps = scheduler.block(&graph.body, &[])?;
     Ok(scheduler.program)
 }
@@ -69,6 +71,7 @@ struct Scheduler<'g> {
     last_readers: HashMap<Buffer, &'g Node>,
     /// The position in the program of each kernel, by source.
     kernels: HashMap<String, usize>,
+    repeats: Repeats<'g>,
 }
 
 /// The steps of one block while they are gathered.
@@ -243,7 +246,7 @@ impl<'g> Scheduler<'g> {
             launch.variants.iter_mut().for_each(|variant| variant.workgroups = &variant.workgroups * &needed);
         }
         steps.latest = if at_load { steps.latest } else { Some(node) };
-        for stage in fused.generate()? {
+        for stage in self.repeats.generate(self.graph, node, &fused)? {
             let variants = stage.variants.into_iter().map(|generated| self.variant(generated, steps)).collect();
             let (flops, bytes) = match stage.unless_same {
                 Some(_) => (0.into(), self.graph.tensor(node.outputs[0]).bytes() * 2),

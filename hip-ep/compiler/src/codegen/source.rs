@@ -40,6 +40,7 @@ impl Shape {
 }
 
 /// One variant of a kernel.
+#[derive(Clone)]
 pub struct Generated {
     pub source: KernelSource,
     pub arguments: Vec<Argument>,

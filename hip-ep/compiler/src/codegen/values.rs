@@ -35,6 +35,9 @@ impl Emitter<'_, '_> {
     }
 
     fn compute(&mut self, node: &Node, at: &[Expr]) -> Local {
+        if let Some(local) = self.erf_plus_one(node, at) {
+            return local;
+        }
         let dtype = self.fused.ty(node.outputs[0]).dtype;
         match &node.op {
             Op::Constant(_) => {

@@ -6,7 +6,7 @@ template <typename T, int DEPTH, int PADDED_DEPTH, int WIDTH, int PADDED_WIDTH, 
   typedef float Sum;
   static constexpr int ROWS = 64, THREADS = 128, KEYS = TILE_KEYS, KEY_BYTES = 2 * PADDED_DEPTH, VALUE_BYTES = 2 * PADDED_WIDTH;
   static constexpr int BLOCKS = KEYS / 16, WIDE = (WIDTH + 15) / 16, VALUE_WIDTH = WIDTH;
-  static constexpr int COLUMNS = PADDED_WIDTH, PASSES = 2, PASS_ROWS = 32, SLICES = 1, PITCH = COLUMNS + 8;
+  static constexpr int COLUMNS = PADDED_WIDTH, PASSES = COLUMNS > 128 ? 2 : 1, PASS_ROWS = ROWS / PASSES, SLICES = 1, PITCH = COLUMNS + 8;
 
   Sums output[WIDE] = {};
   float largest[OWN_QUERIES], total[OWN_QUERIES];
@@ -15,8 +15,9 @@ template <typename T, int DEPTH, int PADDED_DEPTH, int WIDTH, int PADDED_WIDTH, 
   DEVICE static float minus_infinity() { return bits_as<float>(0xff800000u); }
   DEVICE static float power(float x) { return fast_exp2(x * 1.44269504f); }
 
-  // `adjust` turns the score of a query slot and a key of the tile into its logit.
-  template <typename Adjust> DEVICE void step(const char* q, const char* k, const char* v, Adjust adjust) {
+  // `adjust` turns the score of a query slot and a key of the tile into its logit. It is told if the tile is `whole`,
+  // with no key that is hidden from this thread's queries.
+  template <typename Adjust> DEVICE void step(const char* q, const char* k, const char* v, bool whole, Adjust adjust) {
     Sums scores[BLOCKS] = {};
     UNROLL for (int chunk = 0; chunk < (DEPTH + 15) / 16 * 2; chunk += 2) {
       const Fragment queries = load_left<KEY_BYTES>(q, 16 * wave, chunk);
@@ -25,14 +26,19 @@ template <typename T, int DEPTH, int PADDED_DEPTH, int WIDTH, int PADDED_WIDTH, 
 
     float peak[OWN_QUERIES], shrink[OWN_QUERIES];
     LANES(OWN_QUERIES) peak[l] = largest[l];
+    auto adjust_all = [&](bool whole) LAMBDA {
+      UNROLL for (int block = 0; block < BLOCKS; ++block) LANES(8) {
+        set_sum(scores[block], l, adjust(query_slot(l), 16 * block + block_column(l), sum_at(scores[block], l), whole));
+      }
+    };
+    if (whole) adjust_all(true);
+    else adjust_all(false);
     UNROLL for (int block = 0; block < BLOCKS; ++block) LANES(8) {
-      const float logit = adjust(query_slot(l), 16 * block + block_column(l), sum_at(scores[block], l));
-      set_sum(scores[block], l, logit);
-      peak[query_slot(l)] = greatest(peak[query_slot(l)], logit);
+      peak[query_slot(l)] = larger_number(peak[query_slot(l)], sum_at(scores[block], l));
     }
     LANES(OWN_QUERIES) {
       const float before = largest[l];
-      largest[l] = fold_query(peak[l], [&](float a, float b) { return greatest(a, b); });
+      largest[l] = fold_query(peak[l], [&](float a, float b) { return larger_number(a, b); });
       // While every key so far is hidden, the weights must come out as zeros.
       peak[l] = largest[l] == minus_infinity() ? 0.0f : largest[l];
       shrink[l] = power(before - peak[l]);
@@ -53,9 +59,9 @@ template <typename T, int DEPTH, int PADDED_DEPTH, int WIDTH, int PADDED_WIDTH, 
   }
 
   DEVICE void spill(int pass, float* out) {
-    if (wave / 2 != pass) return;
+    if (16 * wave / PASS_ROWS != pass) return;
     UNROLL for (int j = 0; j < WIDE; ++j) LANES(8) {
-      out[(wave % 2 * 16 + own_query(query_slot(l))) * PITCH + 16 * j + block_column(l)] = sum_at(output[j], l);
+      out[(16 * wave % PASS_ROWS + own_query(query_slot(l))) * PITCH + 16 * j + block_column(l)] = sum_at(output[j], l);
     }
   }
 };
@@ -123,10 +129,12 @@ DEVICE void attend(Index groups, Index parts, Index rows, Index keys, FetchQ fet
     const bool more = base + KEYS < high;
     if (STAGES > 1 && more) start(shared + vacant, base + KEYS);
     if (first_row + 16 * engine.wave < rows) {
-      engine.step(shared, shared + current, shared + current + K_BYTES, [&](int slot, u32 offset, float score) LAMBDA {
-        const Index key = base + offset;
-        const float value = logit(score) + bias(g, row[slot], least(key, high - 1)).at[0];
-        return key >= first[slot] && key < end[slot] ? value : Engine::minus_infinity();
+      bool whole = true;
+      LANES(OWN_QUERIES) whole &= base >= first[l] && base + KEYS <= end[l];
+      engine.step(shared, shared + current, shared + current + K_BYTES, whole, [&](int slot, u32 offset, float score, bool whole) LAMBDA {
+        const Index key = base + (Index)offset;
+        const float value = logit(score) + bias(g, row[slot], whole ? key : least(key, high - 1)).at[0];
+        return whole || (key >= first[slot] && key < end[slot]) ? value : Engine::minus_infinity();
       });
     }
     if (STAGES == 1 && more) barrier(), start(shared + vacant, base + KEYS);
@@ -147,5 +155,5 @@ DEVICE void attend(Index groups, Index parts, Index rows, Index keys, FetchQ fet
   UNROLL for (int j = 0; j < Engine::WIDE; ++j) LANES(8) {
     set_sum(engine.output[j], l, blank[query_slot(l)] ? 0.0f : sum_at(engine.output[j], l) * inverse[query_slot(l)]);
   }
-  drain<Engine, WIDTH, Index>(engine, shared, result, first_row, 0, rows, Engine::VALUE_WIDTH, finish);
+  drain<Engine, WIDTH, 1, Index>(engine, shared, result, first_row, 0, rows, Engine::VALUE_WIDTH, finish);
 }

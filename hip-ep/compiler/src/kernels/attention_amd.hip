@@ -14,6 +14,7 @@ template <typename T> DEVICE void multiply_block(const Fragment& queries, const 
   multiply_add((T*)nullptr, other, queries, sums);
 }
 
+DEVICE float larger_number(float a, float b) { return __builtin_fmaxf(a, b); }
 DEVICE float sum_at(const Sums& sums, int element) { return sums[element]; }
 DEVICE void set_sum(Sums& sums, int element, float value) { sums[element] = value; }
 

@@ -13,6 +13,7 @@ template <typename T> DEVICE void multiply_block(const Fragment& queries, const 
   multiply_add((T*)nullptr, queries, other, sums);
 }
 
+DEVICE float larger_number(float a, float b) { return fmaxf(a, b); }
 DEVICE float sum_at(const Sums& sums, int element) { return sums.at[element]; }
 DEVICE void set_sum(Sums& sums, int element, float value) { sums.at[element] = value; }
 

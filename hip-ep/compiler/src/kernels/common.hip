@@ -88,6 +88,17 @@ MATH_FUNCTIONS(MATH_FUNCTION)
 MATH_FUNCTION_2(pow, pow)
 MATH_FUNCTION_2(rem, fmod)
 
+// The sum hides erf's relative error near zero, so one formula serves everywhere. The polynomial is a minimax fit that
+// gives erfc(t) within 2e-8, and falls without end past t = 4.
+DEVICE float erf_plus_one(float x) {
+  constexpr float FIT[] = {0.000445501355f, -0.00148942147f, -0.000774662301f, 0.0282537099f, -0.148481622f, -0.918416381f, -1.62790859f};
+  const float t = op_abs(x);
+  float logarithm = -4.53578323e-05f;
+  LANES(7) logarithm = logarithm * t + FIT[l];
+  const float tail = fast_exp2(logarithm * t);
+  return x < 0 ? tail : 2 - tail;
+}
+
 template <typename T> DEVICE T op_add(T a, T b) { return (T)((u64)a + (u64)b); }
 template <typename T> DEVICE T op_sub(T a, T b) { return (T)((u64)a - (u64)b); }
 template <typename T> DEVICE T op_mul(T a, T b) { return (T)((u64)a * (u64)b); }

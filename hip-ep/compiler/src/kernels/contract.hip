@@ -4,9 +4,11 @@
 // An engine holds a tile's sums in registers and advances them by one step of the depth at a time. At the end it
 // spills them to shared memory in passes, from where threads take them row by row for the epilogue.
 
-// An engine that works in the background starts a step in `begin` and waits for it in `step`. `publish` makes what
-// this thread has written to shared memory visible to it.
+// An engine that works in the background starts a step in `begin`, waits in `step` for all but the last LAG steps, and
+// in `settle_all` for those. `publish` makes what this thread has written to shared memory visible to it.
 struct ForegroundEngine {
+  static constexpr int LAG = 0;
+  DEVICE void settle_all() {}
   DEVICE void publish() {}
   DEVICE void begin(const char*, const char*) {}
 };
@@ -36,8 +38,10 @@ struct MatrixEngine : ForegroundEngine {
     LANES(HIGH * WIDE) settle(sums[l / WIDE][l % WIDE]);
   }
 
-  DEVICE void spill(int pass, float* out) {
-    LANES(WIDE) store_sums<PITCH>(out + (deep * PASS_ROWS + 16 * down) * PITCH + 16 * (right * WIDE + l), sums[pass][l]);
+  // The next pass's sums move up, since sums that were indexed by the pass could not stay in registers.
+  DEVICE void spill(int, float* out) {
+    LANES(WIDE) store_sums<PITCH>(out + (deep * PASS_ROWS + 16 * down) * PITCH + 16 * (right * WIDE + l), sums[0][l]);
+    UNROLL for (int i = 1; i < HIGH; ++i) LANES(WIDE) sums[i - 1][l] = sums[i][l];
   }
 };
 
@@ -67,15 +71,14 @@ template <typename T, int TILE_ROWS, int TILE_COLUMNS, int DEPTH_BYTES> struct R
     }
   }
 
-  DEVICE void spill(int pass, T* out) {
-    UNROLL for (int i = 0; i < PASS_ROWS / 16; ++i) {
-      LANES(WIDE) out[(16 * i + down) * PITCH + 16 * l + right] = sums[pass * PASS_ROWS / 16 + i][l];
-    }
+  DEVICE void spill(int, T* out) {
+    UNROLL for (int i = 0; i < PASS_ROWS / 16; ++i) LANES(WIDE) out[(16 * i + down) * PITCH + 16 * l + right] = sums[i][l];
+    UNROLL for (int i = PASS_ROWS / 16; i < HIGH; ++i) LANES(WIDE) sums[i - PASS_ROWS / 16][l] = sums[i][l];
   }
 };
 
-template <typename Engine, int STAGES, int WIDTH, bool A_ACROSS, bool B_ACROSS, bool B_CONSTANT, int BYTES, typename Index,
-          typename FetchA, typename FetchB, typename Finish>
+template <typename Engine, int STAGES, int WIDTH, int BATCH, bool A_ACROSS, bool B_ACROSS, bool B_CONSTANT, int BYTES,
+          typename Index, typename FetchA, typename FetchB, typename Finish>
 DEVICE void contract(Index groups, Index rows, Index columns, Index steps, FetchA fetch_a, FetchB fetch_b, Finish finish) {
   constexpr int A_BYTES = Engine::ROWS * Engine::ROW_BYTES, STAGE_BYTES = A_BYTES + Engine::COLUMNS * Engine::ROW_BYTES;
   static_assert(BYTES >= STAGES * STAGE_BYTES, "the stages must fit shared memory");
@@ -93,16 +96,17 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
   Feed<Engine::ROWS, Engine::ROW_BYTES, Engine::THREADS, A_ACROSS, Index, FetchA> a{fetch_a, (Index)g, first_row, rows - 1};
   Feed<Engine::COLUMNS, Engine::ROW_BYTES, Engine::THREADS, B_ACROSS, Index, FetchB> b{fetch_b, (Index)g, first_column, columns - 1};
   Engine engine;
+  constexpr int AHEAD = STAGES - 1 - Engine::LAG;
 
   // Weights do not depend on the kernel before, so their first tiles need not wait for it.
   if (!B_CONSTANT) await_predecessor();
   b.prime();
-  LANES(STAGES - 1) if (l < steps) {
+  LANES(AHEAD) if (l < steps) {
     b.start(shared + l * STAGE_BYTES + A_BYTES, l);
     if (STAGES > 2) b.finish(shared + l * STAGE_BYTES + A_BYTES);
   }
   if (B_CONSTANT) await_predecessor();
-  LANES(STAGES - 1) {
+  LANES(AHEAD) {
     if (l < steps) {
       a.start(shared + l * STAGE_BYTES, l);
       if (STAGES == 2) b.finish(shared + A_BYTES);
@@ -112,13 +116,13 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
   }
   auto advance = [&](Index step, u32 stage) LAMBDA {
     char* const current = shared + stage * STAGE_BYTES;
-    char* const vacant = shared + (stage == 0 ? STAGES - 1 : stage - 1) * STAGE_BYTES;
-    await_copies<STAGES - 2>();
+    char* const vacant = shared + (stage + AHEAD < STAGES ? stage + AHEAD : stage + AHEAD - STAGES) * STAGE_BYTES;
+    await_copies<AHEAD - 1>();
     engine.publish();
     barrier();
     engine.begin(current, current + A_BYTES);
-    const bool more = step + STAGES - 1 < steps;
-    if (more) b.start(vacant + A_BYTES, step + STAGES - 1), a.start(vacant, step + STAGES - 1);
+    const bool more = step + AHEAD < steps;
+    if (more) b.start(vacant + A_BYTES, step + AHEAD), a.start(vacant, step + AHEAD);
     close_copies();
     engine.step(current, current + A_BYTES);
     if (more) b.finish(vacant + A_BYTES), a.finish(vacant);
@@ -135,5 +139,6 @@ DEVICE void contract(Index groups, Index rows, Index columns, Index steps, Fetch
   }
   // Any sooner, and the next kernel crowds onto the few processors that have room for it.
   admit_successor();
-  drain<Engine, WIDTH, Index>(engine, shared, g, first_row, first_column, rows, columns, finish);
+  engine.settle_all();
+  drain<Engine, WIDTH, BATCH, Index>(engine, shared, g, first_row, first_column, rows, columns, finish);
 }

@@ -45,27 +45,42 @@ template <int ROWS, int ROW_BYTES, int THREADS, bool ACROSS, typename Index, typ
   }
 };
 
-// Hands each WIDTH neighbouring sums of a finished tile to `finish`.
-template <typename Engine, int WIDTH, typename Index, typename Finish>
+// Runs `one` N times, each inside the one before it, between that one's loads and its stores.
+template <int N, int AT = 0, typename One> DEVICE void nest(One one) {
+  if constexpr (AT < N) one(AT, [&]() LAMBDA { nest<N, AT + 1>(one); });
+}
+
+// Hands each WIDTH neighbouring sums of a finished tile to `finish`, up to BATCH such items at once.
+template <typename Engine, int WIDTH, int BATCH, typename Index, typename Finish>
 DEVICE void drain(Engine& engine, char* shared, Index g, Index first_row, Index first_column, Index rows, Index columns, Finish finish) {
   typedef typename Engine::Sum Sum;
-  constexpr int ITEMS = Engine::COLUMNS / WIDTH, SLICE = Engine::PASS_ROWS * Engine::PITCH;
+  constexpr int ITEMS = Engine::COLUMNS / WIDTH, SLICE = Engine::PASS_ROWS * Engine::PITCH, ALL = Engine::PASS_ROWS * ITEMS;
+  constexpr int TOGETHER = ALL % (BATCH * Engine::THREADS) == 0 ? BATCH : BATCH > 1 && ALL % (2 * Engine::THREADS) == 0 ? 2 : 1;
   Sum* const spilled = (Sum*)shared;
-  // The loops stay rolled, so that the epilogue's code appears once.
+  const Index first_item = quotient<Index>(first_column, WIDTH);
+  const u32 last_right = least<Index>(quotient<Index>(columns, WIDTH) - first_item, ITEMS) - 1;
+  // The loops stay rolled, so that the epilogue's code appears once for each item of a batch.
   _Pragma("unroll 1") for (int pass = 0; pass < Engine::PASSES && first_row + pass * Engine::PASS_ROWS < rows; ++pass) {
     barrier();
-    LANES(Engine::PASSES) if (l == pass) engine.spill(l, spilled);
+    engine.spill(pass, spilled);
     barrier();
-    _Pragma("unroll 1") for (u32 at = thread_id(); at < Engine::PASS_ROWS * ITEMS; at += Engine::THREADS) {
-      const Index row = first_row + pass * Engine::PASS_ROWS + at / ITEMS, item = quotient<Index>(first_column, WIDTH) + at % ITEMS;
-      if (row >= rows || item * WIDTH >= columns) continue;
-      const Sum* const source = spilled + at / ITEMS * Engine::PITCH + at % ITEMS * WIDTH;
-      Pack<Sum, WIDTH> sums = load_pack<WIDTH>(source);
-      UNROLL for (int slice = 1; slice < Engine::SLICES; ++slice) {
-        const Pack<Sum, WIDTH> more = load_pack<WIDTH>(source + slice * SLICE);
-        LANES(WIDTH) sums.at[l] += more.at[l];
-      }
-      finish(g, row, item, sums.at);
+    const Index top = first_row + pass * Engine::PASS_ROWS;
+    const u32 last_down = least<Index>(rows - top, Engine::PASS_ROWS) - 1;
+    _Pragma("unroll 1") for (u32 first = thread_id(); first < ALL; first += TOGETHER * Engine::THREADS) {
+      if (first / ITEMS > last_down) continue;
+      nest<TOGETHER>([&](int turn, auto others) LAMBDA {
+        const u32 at = first + turn * Engine::THREADS;
+        // An item outside the result repeats one inside, and stores nothing.
+        const u32 down = least<u32>(at / ITEMS, last_down), right = least<u32>(at % ITEMS, last_right);
+        const bool inside = down == at / ITEMS && right == at % ITEMS;
+        const Sum* const source = spilled + down * Engine::PITCH + right * WIDTH;
+        Pack<Sum, WIDTH> sums = load_pack<WIDTH>(source);
+        UNROLL for (int slice = 1; slice < Engine::SLICES; ++slice) {
+          const Pack<Sum, WIDTH> more = load_pack<WIDTH>(source + slice * SLICE);
+          LANES(WIDTH) sums.at[l] += more.at[l];
+        }
+        finish(g, top + down, first_item + right, sums.at, [&]() LAMBDA { return others(), inside; });
+      });
     }
   }
 }

@@ -159,7 +159,7 @@ DEVICE void stream_weights(Index groups, Index rows, Prepare prepare, Activation
     if (row >= rows || result * WAYS >= COLUMNS) continue;
     float sums[WAYS] = {};
     _Pragma("unroll 8") for (int slice = 0; slice < SLICES; ++slice) LANES(WAYS) sums[l] += partial[slice][at / RESULTS][at % RESULTS * WAYS + l];
-    finish(g, row, result, sums);
+    finish(g, row, result, sums, [] { return true; });
   }
 }
 

@@ -38,7 +38,7 @@ DEVICE void recur(Index groups, Index tokens, Index sharing, Index columns, Quer
         if (counts(turn)) LANES(WIDTH) sum += state[turn][l] * queries.at[l];
       }
       sum = total(sum);
-      if (member == 0 && wanted < columns) finish(g, row, column, &sum);
+      if (member == 0 && wanted < columns) finish(g, row, column, &sum, [] { return true; });
     }
   }
   UNROLL for (int turn = 0; turn < EACH; ++turn) {

@@ -8,6 +8,7 @@ mod pack;
 mod rewrite;
 mod siblings;
 mod split;
+mod split_depth;
 
 use hip_ep_ir::{Graph, Op};
 
@@ -53,6 +54,11 @@ pub const ALL: &[Pass] = &[
         run: |graph, _| infallible(graph, pack::run),
     },
     Pass {
+        name: "hip-split-depth",
+        summary: "Compute a deep product with few tiles in parts, which the normalisation after it adds",
+        run: |graph, options| infallible(graph, |graph| split_depth::run(graph, &options.target)),
+    },
+    Pass {
         name: "hip-fuse",
         summary: "Gather primitives into kernels and choose each buffer's layout",
         run: |graph, _| on_primitives(graph, fuse::run),
@@ -68,6 +74,7 @@ pub const PIPELINE: &[&str] = &[
     "hip-merge-siblings",
     "hip-split-reductions",
     "hip-pack-weights",
+    "hip-split-depth",
     "dce",
     "hip-fuse",
 ];
@@ -76,7 +83,7 @@ pub fn find(name: &str) -> Option<&'static Pass> {
     ALL.iter().find(|pass| pass.name == name)
 }
 
-fn infallible(graph: &mut Graph, run: fn(&mut Graph)) -> Result<(), Error> {
+fn infallible(graph: &mut Graph, run: impl FnOnce(&mut Graph)) -> Result<(), Error> {
     run(graph);
     Ok(())
 }

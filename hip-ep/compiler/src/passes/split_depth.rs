@@ -1,0 +1,102 @@
+//! Splits the depth of a product that has too few tiles for the chip, where a normalisation follows it.
+//!
+//! Each part is a group of its own with `float32` sums. The normalisation's kernel adds them, so no launch is added.
+//! Where the number of rows is dynamic the whole product stays too, and one of the two is given no rows.
+
+use std::collections::{HashMap, HashSet};
+
+use hip_ep_ir::{DType, Expr, Graph, Node, Op, Piece, ScalarOp, TensorType, ValueId};
+use hip_ep_program::Target;
+
+use super::rewrite::{Rewriter, rewrite};
+
+const SHALLOWEST_PART: i64 = 512;
+const MOST_PARTS: i64 = 4;
+/// The side of the tiles that the parts should get.
+const TILE: i64 = 64;
+/// A part's depth is a multiple of every tile's step.
+const STEP: i64 = 128;
+
+pub fn run(graph: &mut Graph, target: &Target) {
+    let reduced = reduced_rows(graph);
+    rewrite(graph, |r, node| {
+        let (Op::Contract, &[left, right], &[product]) = (&node.op, &node.inputs[..], &node.outputs[..]) else {
+            return None;
+        };
+        let (ty, depth) = (r.graph.tensor(product).clone(), r.graph.tensor(left).shape[2].as_const()?);
+        let (rows, columns) = (&ty.shape[1], ty.shape[2].as_const().filter(|&columns| columns > 0)?);
+        let is_normalised = reduced.get(&product).is_some_and(|lengths| lengths.contains(&ty.shape[2]));
+        let is_linear = ty.shape[0].is(1) && !r.constants.contains(left) && r.constants.contains(right);
+        if !is_normalised || !is_linear || !ty.dtype.is_half() {
+            return None;
+        }
+        // With these, no part of the chip gets more than one tile.
+        let most_rows = |parts: i64| i64::from(target.compute_units()) / parts / ((columns + TILE - 1) / TILE) * TILE;
+        let suits = |&parts: &i64| depth % (parts * STEP) == 0 && rows.as_const().unwrap_or(1) <= most_rows(parts);
+        let parts = (2..=(depth / SHALLOWEST_PART).min(MOST_PARTS)).rfind(suits)?;
+        let is_few = rows.less_than(most_rows(parts) + 1);
+        if is_few.is(1) {
+            return Some(in_parts(r, node, parts, rows));
+        }
+        let split = in_parts(r, node, parts, &is_few.select(rows, 0).minimum(most_rows(parts)));
+        let whole = first_rows(r, node, &is_few.select(0, rows));
+        let pieces = [is_few, 1.into()].map(|condition| Piece { condition, index: Expr::coordinates(&ty.shape) });
+        Some(r.insert(Op::Join(pieces.to_vec()), &[split, whole], ty))
+    });
+}
+
+/// For each value of the graph's body, the lengths of the rows along which it is reduced, after any maps.
+fn reduced_rows(graph: &Graph) -> HashMap<ValueId, HashSet<Expr>> {
+    let mut reduced: HashMap<ValueId, HashSet<Expr>> = HashMap::new();
+    for node in graph.body.nodes.iter().rev() {
+        let after = || reduced.get(&node.outputs[0]).cloned().unwrap_or_default();
+        let lengths = match node.op {
+            Op::Reduce { axes: 1, .. } => graph.tensor(node.inputs[0]).shape.last().into_iter().cloned().collect(),
+            Op::Map(_) | Op::Reshape | Op::Refine => after(),
+            // A broadcast of rows whose number is dynamic.
+            Op::View(ref index) if keeps_rows(graph, node, index) => after(),
+            _ => continue,
+        };
+        for &input in node.inputs.iter().filter(|_| !lengths.is_empty()) {
+            reduced.entry(input).or_default().extend(lengths.iter().cloned());
+        }
+    }
+    reduced
+}
+
+/// Whether each row of a view is a whole row of its operand, and the view has no more dimensions.
+fn keeps_rows(graph: &Graph, view: &Node, index: &[Expr]) -> bool {
+    let (source, result) = (&graph.tensor(view.inputs[0]).shape, &graph.tensor(view.outputs[0]).shape);
+    source.len() == result.len() && source.last() == result.last() && index.last() == Expr::coordinates(result).last()
+}
+
+/// Inserts the product of so many of the rows.
+fn first_rows(r: &mut Rewriter<'_>, node: &Node, rows: &Expr) -> ValueId {
+    let [mut operand, mut result] = [node.inputs[0], node.outputs[0]].map(|value| r.graph.tensor(value).clone());
+    (operand.shape[1], result.shape[1]) = (rows.clone(), rows.clone());
+    let left = r.insert(Op::View(Expr::coordinates(&operand.shape)), &node.inputs[..1], operand);
+    r.insert(Op::Contract, &[left, node.inputs[1]], result)
+}
+
+/// Inserts the product of so many of the rows in `parts`, and returns their sum.
+fn in_parts(r: &mut Rewriter<'_>, node: &Node, parts: i64, rows: &Expr) -> ValueId {
+    let right = r.graph.tensor(node.inputs[1]).clone();
+    let (columns, depth) = (&right.shape[1], right.shape[2].div_floor(parts));
+    let operands = [(node.inputs[0], rows), (node.inputs[1], columns)].map(|(operand, rows)| {
+        let ty = TensorType::new(right.dtype, [parts.into(), rows.clone(), depth.clone()]);
+        let at = Expr::coordinates(&ty.shape);
+        r.insert(Op::View(vec![0.into(), at[1].clone(), &at[0] * &depth + &at[2]]), &[operand], ty)
+    });
+    let wide = |groups: i64| TensorType::new(DType::F32, [groups.into(), rows.clone(), columns.clone()]);
+    let partial = r.insert(Op::Contract, &operands, wide(parts));
+
+    let at = Expr::coordinates(&wide(1).shape);
+    let part = |r: &mut Rewriter<'_>, number: i64| {
+        r.insert(Op::View([&[number.into()], &at[1..]].concat()), &[partial], wide(1))
+    };
+    let sum = (1..parts).fold(part(r, 0), |sum, number| {
+        let term = part(r, number);
+        r.insert(Op::Map(ScalarOp::Add), &[sum, term], wide(1))
+    });
+    r.insert(Op::Map(ScalarOp::Narrow), &[sum], TensorType::new(right.dtype, wide(1).shape))
+}
