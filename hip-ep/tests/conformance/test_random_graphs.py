@@ -1,29 +1,27 @@
 """Random graphs against the CPU. Faults of fusion hide between operators, where no test of one can find them."""
 
 import itertools
+import json
 import re
 
 import onnx
+import pytest
 
-from harness import provider_session
-from harness.random_graph import CASES, MOVES, generate
+from harness import provider_session, record_launches, run_tool
+from harness.random_graph import CASES, GENERAL_MOVES, MOVES, generate
 from harness.random_graph.builder import distance
 
 QUICK, FULL = len(MOVES), 400
-# In their attention and their grouped convolution, an offset that all threads share is computed in the vector unit.
-RARE = [4413, 4909]
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         option = metafunc.config.getoption
         count = option("--graphs") or (FULL if option("--full") else QUICK)
-        seeds = range(option("--first-seed"), option("--first-seed") + count)
-        metafunc.parametrize("seed", seeds if option("--graphs") else [*seeds, *RARE])
+        metafunc.parametrize("seed", range(option("--first-seed"), option("--first-seed") + count))
 
 
-def test_random_graph(seed):
-    graph = generate(seed)
+def compare(graph):
     model = graph.model()
     print(onnx.printer.to_text(onnx.GraphProto(input=model.graph.input, node=model.graph.node)))
     session = provider_session(model, optimize=False)
@@ -32,6 +30,15 @@ def test_random_graph(seed):
             expected, where = value.arrays[case], f"{value.name} in case {case}"
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
             assert distance(actual, expected) <= value.tolerance, where
+
+
+def test_random_graph(seed):
+    compare(generate(seed))
+
+
+@pytest.mark.parametrize("rare", [4413, 4909], ids=["attention", "grouped convolution"])
+def test_a_shared_offset_that_is_computed_in_the_vector_unit(rare):
+    compare(generate(rare, GENERAL_MOVES))
 
 
 KERNEL = re.compile(r'"hip\.kernel"\(.*?\n\s*\}\) \{kind = [^\n]*', re.DOTALL)
@@ -47,6 +54,9 @@ RULES = {
     "a contraction has a prologue": r"hip\.map.*hip\.contract",
     "a contraction has an epilogue": r"hip\.contract.*hip\.map",
     "an epilogue follows a transpose": r"hip\.contract.*hip\.transpose.*hip\.map",
+    "a pair of products interleaves": r'hip\.contract"[^\n]*-> \(',
+    "a quantised pair interleaves": r'hip\.quantized_contract"[^\n]*-> \(',
+    "a quantised product has an epilogue": r"hip\.quantized_contract.*hip\.map",
     "a scan takes its neighbours": r"hip\.map.*hip\.scan|hip\.scan.*hip\.map",
     "a scatter is an anchor": r"hip\.scatter",
     "a sort is an anchor": r"hip\.sort",
@@ -65,19 +75,45 @@ PASSES = [
     "hip-merge-siblings",
     "hip-split-reductions",
     "hip-pack-weights",
+    "hip-split-depth",
 ]
+# The products that stand side by side in one, after the pass that merges them.
+FAMILIES = {"three products merge": "hip.contract", "three quantised products merge": "hip.quantized_contract"}
+# What only a kernel's source shows.
+SPELLINGS = {"a product absorbs a normalisation": "DEVICE void first(", "erf takes its sum": "= erf_plus_one("}
 
 
 def rules_that_fire(seed, folder):
-    model = folder / f"{seed}.onnx"
-    onnx.save(generate(seed).model(), model)
-    provider_session(model, optimize=False, options={"dump_compiler_mlir": "1", "dump_dir": str(folder / str(seed))})
+    graph, model = generate(seed), folder / f"{seed}.onnx"
+    onnx.save(graph.model(), model)
+    options = {"dump_compiler_mlir": "1", "dump_dir": str(folder / str(seed))}
+    session = provider_session(model, optimize=False, options=options, config={"ep.context_enable": "1"})
     dumps = [(path.name.split(".")[-2], path.read_text("utf-8")) for path in sorted(folder.glob(f"{seed}/morphizen.*"))]
-    changed = {name for (_, before), (name, after) in itertools.pairwise(dumps) if before != after}
+    changes = {name: (before, after) for (_, before), (name, after) in itertools.pairwise(dumps) if before != after}
     kernels = KERNEL.findall(dumps[-1][1])
-    return changed | {rule for rule, sign in RULES.items() if any(re.search(sign, text, re.DOTALL) for text in kernels)}
+    fired = {rule for rule, sign in RULES.items() if any(re.search(sign, text, re.DOTALL) for text in kernels)}
+
+    # A pair keeps both its results, and a family only one.
+    before, after = changes.get("hip-merge-siblings", ("", ""))
+    for rule, operator in FAMILIES.items():
+        results = (re.findall(rf'"{operator}"[^\n]*-> ([^\n]*)', text) for text in (before, after))
+        old, new = ("".join(types).count("tensor") for types in results)
+        fired |= {rule} if new < old else set()
+
+    with record_launches() as launches:
+        for case in range(CASES):
+            session.run(None, graph.feeds(case))
+    sources = kernel_sources(folder / f"{seed}_ctx.onnx")
+    ran = "".join(sources[launch["kernel"]] for launch in launches)
+    return fired | changes.keys() | {rule for rule, sign in SPELLINGS.items() if sign in ran}
 
 
+def kernel_sources(context):
+    report = json.loads(run_tool("hip-inspect", context, "--json", "--source").stdout)
+    return {kernel["name"]: kernel["source"] for kernel in report["targets"][0]["kernels"]}
+
+
+@pytest.mark.simulator
 def test_every_rule_fires_in_the_quick_graphs(tmp_path):
     fired = set().union(*(rules_that_fire(seed, tmp_path) for seed in range(QUICK)))
-    assert {*RULES, *PASSES} - fired == set()
+    assert {*RULES, *PASSES, *FAMILIES, *SPELLINGS} - fired == set()

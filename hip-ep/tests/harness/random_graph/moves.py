@@ -14,12 +14,12 @@ from harness.random_graph.builder import CASES, Builder, Dim, Value, fixed, is_f
 
 Move = Callable[[Builder, Value], object]
 # With how often each is tried.
-MOVES: dict[Move, float] = {}
+GENERAL_MOVES: dict[Move, float] = {}
 
 
-def move(weight: float) -> Callable[[Move], Move]:
+def move(weight: float, among: dict[Move, float] = GENERAL_MOVES) -> Callable[[Move], Move]:
     def register(function: Move) -> Move:
-        MOVES[function] = weight
+        among[function] = weight
         return function
 
     return register
