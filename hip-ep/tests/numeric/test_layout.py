@@ -71,3 +71,14 @@ def test_sizes_that_pass_through_floats():
     for length in padded, g.Floor(g.Mul(size, 1.5)), g.Add(g.Mul(size, -0.25), 30.0), g.Mul(size, 0.7):
         g.output(g.ConstantOfShape(g.Cast(length, to=I64)), length)
     check(g, *({"n": n} for n in [1, 7, 10, 15, 49, 110]))
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_offsets_that_count_down_from_a_constant(dtype):
+    g = Graph()
+    x = g.input(dtype, [12, 24, 12])
+    g.output(g.Slice(g.Exp(x), [3, 23, 0], [11, -100, 12], [0, 1, 2], [1, -1, 3]))
+    g.output(g.Slice(x, [3, 23, 0], [11, -100, 12], [0, 1, 2], [1, -1, 3]))
+    backward = g.Slice(g.input(dtype, [90, 72]), [80, 8], [4, 72], [0, 1], [-1, 1])
+    g.output(g.MatMul(backward, g.weight(dtype, [64, 40])))
+    check(g)

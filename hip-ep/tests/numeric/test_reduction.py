@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import F16, F32, F64, I32, I64, Graph, check
+from harness import F16, F32, F64, I8, I32, I64, Graph, check
 
 
 @pytest.mark.parametrize("dtype", [F16, F32, F64, I32, I64])
@@ -18,6 +18,19 @@ def test_reductions(dtype, axes):
         )
     )
     check(g)
+
+
+@pytest.mark.parametrize("dtype", [I8, I32, I64])
+def test_extremes_of_negated_integers(dtype):
+    g = Graph()
+    a, b, c = (g.Neg(g.input(dtype, [7, 24], (-100, 100))) for _ in range(3))
+    g.output(g.ReduceMin(a, [0]), g.ReduceMax(g.Neg(g.Abs(b)), [0]), g.Max(a, b, c), g.Min(a, b, c))
+
+    def reference(*given):
+        negated = np.negative(given)
+        return [negated[0].min(0)[None], (-abs(negated[1])).max(0)[None], negated.max(0), negated.min(0)]
+
+    check(g, reference=reference)
 
 
 @pytest.mark.parametrize("length", [2, 9, 33, 384, 1000, 4100, 20000])

@@ -14,6 +14,8 @@ use super::{Fused, divisible};
 
 /// A longer epilogue is not worth compiling several times.
 const MOST_REPEATED_LINES: usize = 64;
+/// Of one of Hopper's processors.
+const HALF_OF_SHARED_BYTES: i64 = 112 << 10;
 
 pub fn generate(fused: &Fused<'_>, node: &Node) -> Vec<Generated> {
     let a = fused.ty(node.inputs[0]);
@@ -71,7 +73,10 @@ pub fn tiled(
     let shape = Shape::new(format!("{stem}_{ty}_{rows}x{columns}"), tile.threads(), tile.count(space));
     let warpgroups = tile.warpgroups.then_some(include_str!("../kernels/warpgroup_nvidia.hip"));
     let templates = template.into_iter().chain([include_str!("../kernels/contract.hip")]).chain(warpgroups);
-    e.finish(Shape { condition, awaits: true, ..with_tiles(fused, shape, bytes, templates) })
+    // A batch must not take the registers of a second workgroup for which shared memory has room.
+    let resident =
+        if batch > 1 && a.dtype.is_half() && template.is_none() && bytes <= HALF_OF_SHARED_BYTES { 2 } else { 1 };
+    e.finish(Shape { condition, resident, awaits: true, ..with_tiles(fused, shape, bytes, templates) })
 }
 
 /// The shape of a kernel that keeps `bytes` of tiles in shared memory, and uses `templates` beside theirs.

@@ -72,6 +72,9 @@ impl Emitter<'_, '_> {
             Atom::Mod(a, b) if plain(a, b) => "residue",
             Atom::Div(..) => "floor_div",
             Atom::Mod(..) => "floor_mod",
+            // Three at once need the care that `comparable` takes.
+            Atom::Min(a, b) if [a, b].iter().any(|side| matches!(side.as_atom(), Some(Atom::Min(..)))) => "op_min",
+            Atom::Max(a, b) if [a, b].iter().any(|side| matches!(side.as_atom(), Some(Atom::Max(..)))) => "op_max",
             Atom::Min(..) => "least",
             Atom::Max(..) => "greatest",
         };

@@ -44,8 +44,8 @@ DEVICE void await_predecessor() {}
 #define UNALIASED __restrict__
 
 // An unsigned offset of 32 bits takes one register, beside a base that all threads share.
-template <typename T> DEVICE const T* element(const T* base, i32 offset) { return base + (u32)offset; }
-template <typename T> DEVICE const T* element(const T* base, i64 offset) { return base + offset; }
+template <typename T> DEVICE T* element(T* base, i32 offset) { return base + (u32)offset; }
+template <typename T> DEVICE T* element(T* base, i64 offset) { return base + offset; }
 
 // Saying where an address points spares the slower flat instructions.
 template <typename T> DEVICE T* global_pointer(u64 address) { return (T*)(__attribute__((address_space(1))) T*)address; }
@@ -70,6 +70,8 @@ template <typename T> DEVICE T rounded_product(T a, T b) {
   asm("" : "+v"(product));
   return product;
 }
+
+template <typename T> DEVICE T comparable(T value) { return value; }
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 

@@ -129,10 +129,12 @@ DEVICE void attend(Index groups, Index parts, Index rows, Index keys, FetchQ fet
     const bool more = base + KEYS < high;
     if (STAGES > 1 && more) start(shared + vacant, base + KEYS);
     if (first_row + 16 * engine.wave < rows) {
+      // Seeing it grow step by step, the compiler would keep the address of each key's bias in a register.
+      const Index tile_base = uniform(base);
       bool whole = true;
       LANES(OWN_QUERIES) whole &= base >= first[l] && base + KEYS <= end[l];
       engine.step(shared, shared + current, shared + current + K_BYTES, whole, [&](int slot, u32 offset, float score, bool whole) LAMBDA {
-        const Index key = base + (Index)offset;
+        const Index key = tile_base + (Index)offset;
         const float value = logit(score) + bias(g, row[slot], whole ? key : least(key, high - 1)).at[0];
         return whole || (key >= first[slot] && key < end[slot]) ? value : Engine::minus_infinity();
       });

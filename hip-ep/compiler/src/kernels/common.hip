@@ -28,13 +28,13 @@ template <int N, typename T> DEVICE Pack<T, N> load_pack(const T* at) {
 
 template <typename T, typename I, int N> DEVICE void store_pack(T* base, I offset, const Pack<T, N>& pack) {
   typedef typename Word<sizeof(T) * N>::Type Bits;
-  *(Bits*)(base + as_unsigned(offset)) = bits_as<Bits>(pack);
+  *(Bits*)element(base, offset) = bits_as<Bits>(pack);
 }
 
 DEVICE u8 nibble(u4 pair, int half) { return pair.bits >> 4 * half & 15; }
 DEVICE i8 nibble(i4 pair, int half) { return (i8)(pair.bits << (4 - 4 * half)) >> 4; }
 
-template <typename T, typename I> DEVICE auto load(const T* base, I offset) { return widen(base[as_unsigned(offset)]); }
+template <typename T, typename I> DEVICE auto load(const T* base, I offset) { return widen(*element(base, offset)); }
 template <typename I> DEVICE u8 load(const u4* base, I offset) { return nibble(base[as_unsigned(offset) / 2], offset & 1); }
 template <typename I> DEVICE i8 load(const i4* base, I offset) { return nibble(base[as_unsigned(offset) / 2], offset & 1); }
 
@@ -51,7 +51,7 @@ template <int N, typename I> DEVICE void load(u8 (&lanes)[N], const u4* base, I 
 template <int N, typename I> DEVICE void load(i8 (&lanes)[N], const i4* base, I offset) { load_nibbles(lanes, base, offset); }
 
 template <typename T, typename I, typename Wide> DEVICE void store(T* base, I offset, Wide value) {
-  base[as_unsigned(offset)] = narrow<T>(value);
+  *element(base, offset) = narrow<T>(value);
 }
 
 // Index arithmetic. `quotient` and `residue` are for operands that are not negative.
@@ -104,8 +104,8 @@ template <typename T> DEVICE T op_sub(T a, T b) { return (T)((u64)a - (u64)b); }
 template <typename T> DEVICE T op_mul(T a, T b) { return (T)((u64)a * (u64)b); }
 template <typename T> DEVICE T op_neg(T a) { return op_sub((T)0, a); }
 template <typename T> DEVICE T op_abs(T a) { return a < 0 ? op_neg(a) : a; }
-template <typename T> DEVICE T op_max(T a, T b) { return a > b || a != a ? a : b; }
-template <typename T> DEVICE T op_min(T a, T b) { return a < b || a != a ? a : b; }
+template <typename T> DEVICE T op_max(T a, T b) { return comparable(a) > comparable(b) || a != a ? a : b; }
+template <typename T> DEVICE T op_min(T a, T b) { return comparable(a) < comparable(b) || a != a ? a : b; }
 
 template <typename T> DEVICE bool is_minus_one(T a) { return a < 0 && a == (T)-1; }
 template <typename T> DEVICE T op_div(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? op_neg(a) : (T)(a / b); }

@@ -1,13 +1,6 @@
 
 // How operands reach shared memory, and how finished sums leave it.
 
-// The chunk at the sum of an offset that all threads have in common and one of this thread's own.
-template <typename I, typename T> DEVICE StoredChunk chunk_at(const T* base, I common, I own, bool present) {
-  // An offset that is 32 bits even in bytes takes one register, beside a base that all threads share.
-  if constexpr (sizeof(T) == 2) return {(const char*)base + (as_unsigned(own) * 2 + uniform(as_unsigned(common) * 2)), present};
-  else return {(const char*)(base + as_unsigned(common + own)), present};
-}
-
 // A chunk that a prologue has computed.
 template <typename T, int N> DEVICE void start_copy(const Pack<T, N>& source, HeldChunk& held, char*) { held = {bits_as<Chunk>(source), true}; }
 template <typename T, int N> DEVICE void finish_copy(Pack<T, N>*, const HeldChunk& held, char* destination) { *(Chunk*)destination = held.bits; }

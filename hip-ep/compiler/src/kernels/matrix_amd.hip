@@ -24,6 +24,14 @@ template <typename I> DEVICE I uniform(I value) {
   asm("" : "+s"(low));
   return sizeof(I) == 4 ? (I)low : value;
 }
+
+// The chunk at the sum of an offset that all threads have in common and one of this thread's own.
+template <typename I, typename T> DEVICE StoredChunk chunk_at(const T* base, I common, I own, bool present) {
+  // An offset that is 32 bits even in bytes takes one register, beside a base that all threads share.
+  if constexpr (sizeof(T) == 2) return {(const char*)base + (as_unsigned(own) * 2 + uniform(as_unsigned(common) * 2)), present};
+  else return {(const char*)(base + as_unsigned(common + own)), present};
+}
+
 DEVICE void close_copies() {}
 template <int IN_FLIGHT> DEVICE void await_copies() {}
 

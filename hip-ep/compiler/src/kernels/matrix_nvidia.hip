@@ -3,6 +3,10 @@
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+template <typename I, typename T> DEVICE StoredChunk chunk_at(const T* base, I common, I own, bool present) {
+  return {(const char*)element(base, common + own), present};
+}
+
 DEVICE void start_copy(StoredChunk source, HeldChunk&, char* destination) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(destination)), "l"(source.address), "r"(source.present ? 16 : 0) : "memory");

@@ -52,8 +52,9 @@ DEVICE void await_predecessor() {}
 #endif
 #define UNALIASED
 
-// A signed offset cannot wrap, so its constant part can go into the instruction.
-template <typename T, typename I> DEVICE const T* element(const T* base, I offset) { return base + offset; }
+// A signed offset cannot wrap, so its constant part can go into the instruction. CUDA 13.0 does that to an unsigned
+// one too, even where the rest is negative.
+template <typename T, typename I> DEVICE T* element(T* base, I offset) { return base + offset; }
 
 // NVRTC 13.0 can loop for ever on `__cvta_global_to_generic`.
 template <typename T> DEVICE T* global_pointer(u64 address) {
@@ -69,6 +70,18 @@ template <typename T> DEVICE T compare_and_swap(T* at, T expected, T desired) { 
 // A product that is never contracted into a sum.
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+// CUDA 13.0 joins two minima or maxima of 32-bit integers into one instruction, and loses a negation on the way.
+// Compared in 64 bits, they stay apart.
+template <typename T> DEVICE auto comparable(T value) {
+  if constexpr (sizeof(T) == 8 || (T)0.5 == 0.5) {
+    return value;
+  } else {
+    i64 wide = value;
+    asm("" : "+l"(wide));
+    return wide;
+  }
+}
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
