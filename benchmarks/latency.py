@@ -65,7 +65,7 @@ class Measurement:
     relative_l2: float
     matches: bool
     flops: int
-    # Of a second session, whose kernels are in the cache.
+    # The median of later sessions, whose kernels are in the cache.
     warm_open_s: float | None = None
 
 
@@ -133,6 +133,14 @@ def measure(prepare: Callable[[], list[Run]], expected: Array, seconds: float) -
     return first_result, statistics.median(times), times[len(times) * 9 // 10], float(np.max(errors))
 
 
+def time_opening(prepare: Callable[[], list[Run]]) -> float:
+    start = time.perf_counter()
+    session = prepare()
+    seconds = time.perf_counter() - start
+    del session
+    return seconds
+
+
 def count_flops(module: torch.nn.Module, inputs: Inputs) -> int:
     """The operations in the products and convolutions."""
     with FlopCounterMode(display=False) as counter:
@@ -171,10 +179,7 @@ def benchmark(args: argparse.Namespace, key: str, device: Any, results: list[Mea
                 continue
             result = Measurement(model.name, batch, runner, *figures, figures[-1] <= TOLERANCE, flops * batch)
             if runner == OURS:
-                start = time.perf_counter()
-                session = prepare()
-                result.warm_open_s = time.perf_counter() - start
-                del session
+                result.warm_open_s = statistics.median(time_opening(prepare) for _ in range(1 if args.tiny else 5))
             print(
                 f"{model.name} batch {batch} {runner}: {result.median_ms:.3f} ms (p90 {result.p90_ms:.3f}),",
                 f"first result {result.first_result_s:.2f} s, relative L2 {result.relative_l2:.1e}",

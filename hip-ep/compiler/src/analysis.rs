@@ -1,8 +1,7 @@
 //! Facts about primitives that several passes need.
 
-use std::collections::HashMap;
-
 use hip_ep_ir::{Data, Expr, Graph, Node, Op, ScalarOp, ValueId};
+use rustc_hash::FxHashMap;
 
 /// Whether each element of the result comes from exactly one element of each operand, and the other way round.
 pub fn is_one_to_one(op: &Op) -> bool {
@@ -56,7 +55,7 @@ pub fn is_static(graph: &Graph, node: &Node) -> bool {
 #[derive(Default)]
 pub struct Constants {
     /// The bytes that each may take in memory without expanding what it is computed from.
-    allowance: HashMap<ValueId, u64>,
+    allowance: FxHashMap<ValueId, u64>,
 }
 
 impl Constants {

@@ -7,8 +7,9 @@
 //!
 //! It does not show that indices stay in range, and leaves ONNX operators to lowering.
 
-use std::collections::HashSet;
 use std::fmt;
+
+use rustc_hash::FxHashSet;
 
 use crate::{Block, DType, Data, Graph, Node, Op, ScalarOp, TensorType, Type, ValueId};
 
@@ -30,7 +31,8 @@ impl fmt::Display for Violation {
 
 /// Every fault found in `graph`.
 pub fn verify(graph: &Graph) -> Vec<Violation> {
-    let mut verifier = Verifier { graph, defined: HashSet::new(), in_scope: HashSet::new(), found: Vec::new() };
+    let mut verifier =
+        Verifier { graph, defined: FxHashSet::default(), in_scope: FxHashSet::default(), found: Vec::new() };
     if graph.output_names.len() != graph.body.results.len() {
         verifier.report(None, "needs one name for each output");
     }
@@ -40,8 +42,8 @@ pub fn verify(graph: &Graph) -> Vec<Violation> {
 
 struct Verifier<'a> {
     graph: &'a Graph,
-    defined: HashSet<ValueId>,
-    in_scope: HashSet<ValueId>,
+    defined: FxHashSet<ValueId>,
+    in_scope: FxHashSet<ValueId>,
     found: Vec<Violation>,
 }
 

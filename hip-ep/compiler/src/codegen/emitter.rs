@@ -3,9 +3,10 @@
 //! A thread may handle a few neighbouring elements at once, its *lanes*. The lane is one more index variable, so
 //! the simplifier shows which accesses are contiguous, and which values are the same for all lanes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use hip_ep_ir::{DType, Expr, ValueId};
+use rustc_hash::FxHashMap;
 
 use super::Fused;
 use super::scalar::compute_type;
@@ -39,9 +40,9 @@ pub struct Emitter<'k, 'g> {
     /// The name of each index variable in scope.
     pub(super) variables: Vec<String>,
     /// What has been computed, by scope.
-    computed: Vec<HashMap<(ValueId, Vec<Expr>), Local>>,
+    computed: Vec<FxHashMap<(ValueId, Vec<Expr>), Local>>,
     /// The results of reductions and contractions, which the kernel's own structure computes.
-    pub bound: HashMap<ValueId, Local>,
+    pub bound: FxHashMap<ValueId, Local>,
     /// Absent where a thread handles one element, and inside a loop over lanes.
     lanes: Option<Lanes>,
     pub(super) in_lane: bool,
@@ -63,8 +64,8 @@ impl<'k, 'g> Emitter<'k, 'g> {
             indent: 1,
             temporaries: 0,
             variables: Vec::new(),
-            computed: vec![HashMap::new()],
-            bound: HashMap::new(),
+            computed: vec![FxHashMap::default()],
+            bound: FxHashMap::default(),
             lanes: None,
             in_lane: false,
             sizes: Vec::new(),
@@ -92,7 +93,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
     /// Forgets afterwards the variables, lanes and values that `body` introduces.
     pub fn scope<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
         let (variables, lanes) = (self.variables.len(), self.lanes);
-        self.computed.push(HashMap::new());
+        self.computed.push(FxHashMap::default());
         let result = body(self);
         self.computed.pop();
         self.variables.truncate(variables);

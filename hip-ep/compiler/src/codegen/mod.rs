@@ -19,10 +19,9 @@ mod source;
 mod tiles;
 mod values;
 
-use std::collections::{HashMap, HashSet};
-
 use hip_ep_ir::{Expr, Graph, Kernel, KernelKind, Node, Op, TensorType, ValueId};
 use hip_ep_program::{Buffer, Target, Vendor};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use schedule::generate;
 use source::Generated;
@@ -44,7 +43,7 @@ struct Fused<'g> {
     target: &'g Target,
     node: &'g Node,
     kernel: &'g Kernel,
-    definitions: HashMap<ValueId, &'g Node>,
+    definitions: FxHashMap<ValueId, &'g Node>,
     /// The buffers of its operands, then those of its results.
     buffers: Vec<Buffer>,
     /// The kernel before it, if it does that one's work whenever it has a single row.
@@ -83,8 +82,8 @@ impl<'g> Fused<'g> {
 
     /// The ONNX nodes that it computes. Literals are shared between nodes, so theirs say nothing.
     fn labels(&self) -> Vec<String> {
-        let mut literals = HashSet::new();
-        let mut seen = HashSet::from([""]);
+        let mut literals = FxHashSet::default();
+        let mut seen = FxHashSet::from_iter([""]);
         let computes = |node: &&'g Node| {
             let literal =
                 matches!(node.op, Op::Constant(_) | Op::View(_)) && node.inputs.iter().all(|v| literals.contains(v));
@@ -143,7 +142,8 @@ impl<'g> Fused<'g> {
     /// Whether any of these values of the region is computed from an operand whose position `wanted` accepts.
     fn reads(&self, values: &[ValueId], wanted: impl Fn(usize) -> bool) -> bool {
         let arguments = self.node.regions[0].arguments.iter().enumerate();
-        let mut reached: HashSet<ValueId> = arguments.filter(|(at, _)| wanted(*at)).map(|(_, &value)| value).collect();
+        let mut reached: FxHashSet<ValueId> =
+            arguments.filter(|(at, _)| wanted(*at)).map(|(_, &value)| value).collect();
         for node in self.nodes() {
             if node.inputs.iter().any(|input| reached.contains(input)) {
                 reached.extend(&node.outputs);

@@ -1,10 +1,10 @@
 //! Writes the source of a kernel once, however many layers repeat it.
 
-use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
 
 use hip_ep_ir::{Graph, Node, Op, TensorType, ValueId};
 use hip_ep_program::{Argument, Buffer};
+use rustc_hash::FxHashMap;
 
 use super::{Fused, Stage};
 use crate::Error;
@@ -29,7 +29,7 @@ struct Earlier<'g> {
 }
 
 #[derive(Default)]
-pub struct Repeats<'g>(HashMap<Outline<'g>, Vec<Earlier<'g>>>);
+pub struct Repeats<'g>(FxHashMap<Outline<'g>, Vec<Earlier<'g>>>);
 
 impl<'g> Repeats<'g> {
     /// The launches of `fused`, which stands for `node` of `graph`.
@@ -51,10 +51,10 @@ impl<'g> Repeats<'g> {
 fn outline<'g>(graph: &'g Graph, node: &Node, buffers: &[Buffer]) -> Outline<'g> {
     let region = &node.regions[0];
     let values = || region.arguments.iter().chain(region.nodes.iter().flat_map(|inner| &inner.outputs));
-    let numbers: HashMap<ValueId, usize> = values().copied().zip(0..).collect();
+    let numbers: FxHashMap<ValueId, usize> = values().copied().zip(0..).collect();
     let ends = region.nodes.iter().map(|inner| [&inner.inputs, &inner.outputs]);
     let number = |values: &Vec<ValueId>| values.iter().map(|value| numbers[value]).collect();
-    let firsts: HashMap<&Buffer, usize> = buffers.iter().enumerate().rev().map(|(at, buffer)| (buffer, at)).collect();
+    let firsts: FxHashMap<&Buffer, usize> = buffers.iter().enumerate().rev().map(|(at, buffer)| (buffer, at)).collect();
     Outline {
         buffers: buffers.iter().map(|buffer| (discriminant(buffer), firsts[buffer])).collect(),
         types: node.inputs.iter().chain(&node.outputs).chain(values()).map(|&value| graph.tensor(value)).collect(),
@@ -65,7 +65,7 @@ fn outline<'g>(graph: &'g Graph, node: &Node, buffers: &[Buffer]) -> Outline<'g>
 impl Earlier<'_> {
     /// The same launches on other buffers.
     fn on(&self, buffers: &[Buffer]) -> Vec<Stage> {
-        let own: HashMap<&Buffer, &Buffer> = self.buffers.iter().zip(buffers).collect();
+        let own: FxHashMap<&Buffer, &Buffer> = self.buffers.iter().zip(buffers).collect();
         let mut stages = self.stages.clone();
         for Stage { variants, unless_same } in &mut stages {
             let arguments = variants.iter_mut().flat_map(|variant| &mut variant.arguments);

@@ -1,9 +1,8 @@
 //! Gives each value a buffer and each kernel a place in the program's steps.
 
-use std::collections::{HashMap, HashSet};
-
 use hip_ep_ir::{Block, Data, Expr, Graph, Kernel, Node, Op, ValueId};
 use hip_ep_program::{Allocation, Buffer, Constant, Launch, Port, Program, Segment, Step, Target, Variant};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::repeats::Repeats;
 use super::source::Generated;
@@ -36,9 +35,9 @@ pub(crate) fn generate(graph: &Graph, target: &Target) -> Result<Program, Error>
         prepare: Vec::new(),
         steps: Vec::new(),
     };
-    let mut buffers: HashMap<ValueId, Buffer> = arguments.iter().copied().zip((0..).map(Buffer::Input)).collect();
+    let mut buffers: FxHashMap<ValueId, Buffer> = arguments.iter().copied().zip((0..).map(Buffer::Input)).collect();
     buffers.extend(results.iter().copied().zip((0..).map(Buffer::Output)));
-    let written: HashSet<ValueId> = graph
+    let written: FxHashSet<ValueId> = graph
         .body
         .nodes
         .iter()
@@ -48,13 +47,13 @@ pub(crate) fn generate(graph: &Graph, target: &Target) -> Result<Program, Error>
     if !results.iter().all(|result| written.contains(result)) || buffers.len() != arguments.len() + results.len() {
         return Err(unfused("an output"));
     }
-    let mut last_readers = HashMap::new();
+    let mut last_readers = FxHashMap::default();
     for node in &graph.body.nodes {
         let inputs = node.uses().into_iter().filter_map(|value| buffers.get(&value).copied());
         last_readers.extend(inputs.filter(|buffer| matches!(buffer, Buffer::Input(_))).map(|input| (input, node)));
     }
     let mut scheduler =
-        Scheduler { graph, program, buffers, last_readers, kernels: HashMap::new(), repeats: Repeats::default() };
+        Scheduler { graph, program, buffers, last_readers, kernels: FxHashMap::default(), repeats: Repeats::default() };
     scheduler.program.steps = scheduler.block(&graph.body, &[])?;
     Ok(scheduler.program)
 }
@@ -66,11 +65,11 @@ fn unfused(what: &str) -> Error {
 struct Scheduler<'g> {
     graph: &'g Graph,
     program: Program,
-    buffers: HashMap<ValueId, Buffer>,
+    buffers: FxHashMap<ValueId, Buffer>,
     /// The last node to use each input.
-    last_readers: HashMap<Buffer, &'g Node>,
+    last_readers: FxHashMap<Buffer, &'g Node>,
     /// The position in the program of each kernel, by source.
-    kernels: HashMap<String, usize>,
+    kernels: FxHashMap<String, usize>,
     repeats: Repeats<'g>,
 }
 
@@ -83,9 +82,9 @@ struct Steps<'g> {
     /// The node behind the last of those launches.
     latest: Option<&'g Node>,
     /// How many nodes use each value.
-    users: HashMap<ValueId, usize>,
+    users: FxHashMap<ValueId, usize>,
     /// The segment's.
-    extents: HashSet<Expr>,
+    extents: FxHashSet<Expr>,
 }
 
 impl Steps<'_> {
@@ -112,7 +111,7 @@ impl<'g> Scheduler<'g> {
         let stretches: Vec<usize> = block.nodes.iter().map(number).collect();
         let uses =
             block.nodes.iter().zip(&stretches).flat_map(|(node, &at)| node.uses().into_iter().map(move |v| (v, at)));
-        let last_use: HashMap<ValueId, usize> = uses.chain(block.results.iter().map(|&v| (v, usize::MAX))).collect();
+        let last_use: FxHashMap<ValueId, usize> = uses.chain(block.results.iter().map(|&v| (v, usize::MAX))).collect();
 
         let mut steps = Steps::default();
         block.nodes.iter().flat_map(Node::uses).for_each(|value| *steps.users.entry(value).or_default() += 1);

@@ -1,8 +1,7 @@
 //! Turns groups into kernel nodes, in an order in which they can run.
 
-use std::collections::{HashMap, HashSet};
-
 use hip_ep_ir::{Block, Kernel, Node, Op, Store, ValueId};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Fuser;
 
@@ -11,14 +10,14 @@ use super::Fuser;
 struct Region {
     block: Block,
     operands: Vec<ValueId>,
-    copies: HashMap<ValueId, ValueId>,
+    copies: FxHashMap<ValueId, ValueId>,
 }
 
 impl Fuser<'_> {
     pub(super) fn into_nodes(mut self, results: &[ValueId]) -> Vec<Node> {
         let epochs = std::mem::take(&mut self.epochs);
         let fixed = epochs.iter().flat_map(|epoch| epoch.head.iter().chain(&epoch.barrier));
-        let mut needed: HashSet<ValueId> = fixed.flat_map(Node::uses).chain(results.iter().copied()).collect();
+        let mut needed: FxHashSet<ValueId> = fixed.flat_map(Node::uses).chain(results.iter().copied()).collect();
 
         let mut by_rank: Vec<usize> = (0..self.groups.len()).collect();
         by_rank.sort_by_key(|&group| self.groups[group].rank);
@@ -50,7 +49,7 @@ impl Fuser<'_> {
     }
 
     /// The kernel that stores those of a group's members that are needed, if any are.
-    fn kernel(&mut self, group: usize, needed: &HashSet<ValueId>) -> Option<Node> {
+    fn kernel(&mut self, group: usize, needed: &FxHashSet<ValueId>) -> Option<Node> {
         let outputs: Vec<ValueId> = self.groups[group].members.iter().copied().filter(|v| needed.contains(v)).collect();
         outputs.first()?;
         let mut region = Region::default();

@@ -1,8 +1,7 @@
 //! Groups: how they start, and what may join them.
 
-use std::collections::{HashMap, HashSet};
-
 use hip_ep_ir::{Expr, KernelKind, Node, Op, ValueId};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Fuser;
 use super::place::Place;
@@ -27,7 +26,7 @@ pub struct Group {
     /// The values that it owns, its reason for being first.
     pub members: Vec<ValueId>,
     /// Its members, and the values that it reads element for element.
-    pub places: HashMap<ValueId, Place>,
+    pub places: FxHashMap<ValueId, Place>,
     /// Members that go straight to memory, where no epilogue can use them.
     pub sealed: Vec<ValueId>,
 }
@@ -75,7 +74,7 @@ impl Fuser<'_> {
             (kind, &self.groups[group].space) == (KernelKind::Rows, &space)
                 && latest.is_none_or(|latest| self.groups[latest].rank <= rank)
                 && self.is_open(group, value)
-                && self.is_at_hand(group, input, &element, &mut HashSet::new())
+                && self.is_at_hand(group, input, &element, &mut FxHashSet::default())
         };
         if let Some(group) = latest.into_iter().chain(siblings).find(accepts) {
             return self.admit(group, value, row);
@@ -94,8 +93,8 @@ impl Fuser<'_> {
         let Some(group) = self.latest(&self.reach(&[value]).leaves).filter(|&group| self.is_open(group, value)) else {
             return false;
         };
-        let place = self.place(group, value, &mut HashSet::new());
-        let place = place.filter(|place| self.is_at_hand(group, value, &place.home, &mut HashSet::new()));
+        let place = self.place(group, value, &mut FxHashSet::default());
+        let place = place.filter(|place| self.is_at_hand(group, value, &place.home, &mut FxHashSet::default()));
         place.map(|place| self.admit(group, value, place)).is_some()
     }
 
@@ -116,7 +115,14 @@ impl Fuser<'_> {
         let depth =
             before.filter(|rank| (rank.per_run, rank.epoch) == (per_run, epoch)).map_or(0, |rank| rank.depth + 1);
         let rank = Rank { per_run, epoch, depth, id };
-        self.groups.push(Group { kind, space, rank, members: Vec::new(), places: HashMap::new(), sealed: Vec::new() });
+        self.groups.push(Group {
+            kind,
+            space,
+            rank,
+            members: Vec::new(),
+            places: FxHashMap::default(),
+            sealed: Vec::new(),
+        });
         id
     }
 

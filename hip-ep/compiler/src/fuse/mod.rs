@@ -9,10 +9,10 @@ mod build;
 mod group;
 mod place;
 
-use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use hip_ep_ir::{Block, Data, Expr, Graph, Node, Op, Scalar, ScalarOp, ValueId};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::{Constants, is_one_to_one, is_widening, row_major};
 use group::Group;
@@ -30,7 +30,7 @@ const MOST_READS: usize = 32;
 
 pub(crate) fn run(graph: &mut Graph) {
     let body = std::mem::take(&mut graph.body);
-    graph.body = Fuser::new(graph, &mut Constants::default(), HashMap::new()).block(body, true);
+    graph.body = Fuser::new(graph, &mut Constants::default(), FxHashMap::default()).block(body, true);
 }
 
 /// Kernels between two points at which the host must step in.
@@ -46,17 +46,17 @@ struct Fuser<'g> {
     graph: &'g mut Graph,
     constants: &'g mut Constants,
     /// The primitive behind each value that is not simply a buffer.
-    definitions: HashMap<ValueId, Rc<Node>>,
+    definitions: FxHashMap<ValueId, Rc<Node>>,
     groups: Vec<Group>,
-    owners: HashMap<ValueId, usize>,
+    owners: FxHashMap<ValueId, usize>,
     /// Where in its buffer each element of an owned value goes. All other buffers are row-major.
-    layouts: HashMap<ValueId, Expr>,
+    layouts: FxHashMap<ValueId, Expr>,
     /// Values that leave the reach of kernels, and so must be row-major.
-    escaping: HashSet<ValueId>,
+    escaping: FxHashSet<ValueId>,
     /// Maps whose only use is to be reduced.
-    reduced_only: HashSet<ValueId>,
+    reduced_only: FxHashSet<ValueId>,
     /// The last group that reduces along each value.
-    reducers: HashMap<ValueId, usize>,
+    reducers: FxHashMap<ValueId, usize>,
     epochs: Vec<Epoch>,
 }
 
@@ -69,7 +69,7 @@ struct Reach {
 }
 
 impl<'g> Fuser<'g> {
-    fn new(graph: &'g mut Graph, constants: &'g mut Constants, definitions: HashMap<ValueId, Rc<Node>>) -> Self {
+    fn new(graph: &'g mut Graph, constants: &'g mut Constants, definitions: FxHashMap<ValueId, Rc<Node>>) -> Self {
         let (groups, owners, layouts, escaping, reduced_only, reducers) = Default::default();
         let epochs = vec![Epoch::default()];
         Self { graph, constants, definitions, groups, owners, layouts, escaping, reduced_only, reducers, epochs }
@@ -79,7 +79,7 @@ impl<'g> Fuser<'g> {
     fn block(mut self, block: Block, outermost: bool) -> Block {
         self.look_ahead(&block);
         let mut results = block.results.clone();
-        let mut positions: HashMap<ValueId, Vec<usize>> = HashMap::new();
+        let mut positions: FxHashMap<ValueId, Vec<usize>> = FxHashMap::default();
         results.iter().enumerate().for_each(|(position, &value)| positions.entry(value).or_default().push(position));
         // A result is settled as soon as it exists, while its producer's group is still open.
         let mut settle = |fuser: &mut Self, values: &[ValueId]| {
@@ -102,7 +102,7 @@ impl<'g> Fuser<'g> {
 
     fn look_ahead(&mut self, block: &Block) {
         self.escaping.extend(&block.results);
-        let mut otherwise_used: HashSet<ValueId> = block.results.iter().copied().collect();
+        let mut otherwise_used: FxHashSet<ValueId> = block.results.iter().copied().collect();
         for node in block.nodes.iter().rev() {
             let passes_on =
                 is_one_to_one(&node.op) && node.op != Op::Materialize && !otherwise_used.contains(&node.outputs[0]);
@@ -129,15 +129,15 @@ impl<'g> Fuser<'g> {
         let (node, value) = (Rc::new(node.clone()), node.outputs[0]);
         self.definitions.extend(node.outputs.iter().map(|&output| (output, node.clone())));
         if !self.constants.contains(value) {
-            node.inputs.iter().for_each(|&input| self.precompute(input, &mut HashSet::new()));
+            node.inputs.iter().for_each(|&input| self.precompute(input, &mut FxHashSet::default()));
         }
         for (position, &input) in node.inputs.iter().enumerate() {
             if let Some(budget) = self.budget_if_repeated(&node, position) {
-                self.store_if_costly(input, budget, &mut HashSet::new());
+                self.store_if_costly(input, budget, &mut FxHashSet::default());
             }
         }
         if matches!(node.op, Op::Attention { .. }) {
-            self.store_mask(node.inputs[3], &self.graph.tensor(node.inputs[3]).count(), &mut HashSet::new());
+            self.store_mask(node.inputs[3], &self.graph.tensor(node.inputs[3]).count(), &mut FxHashSet::default());
         }
         match node.op {
             Op::Reduce { .. } => self.own_reduction(&node),
@@ -160,7 +160,7 @@ impl<'g> Fuser<'g> {
     fn barrier(&mut self, mut node: Node) {
         node.inputs.iter_mut().for_each(|input| *input = self.buffer(*input));
         for region in &mut node.regions {
-            let (mut literals, mut buffers) = (HashMap::new(), HashMap::new());
+            let (mut literals, mut buffers) = (FxHashMap::default(), FxHashMap::default());
             for value in region.captures() {
                 match self.definitions.get(&value).filter(|literal| matches!(literal.op, Op::Constant(_))) {
                     Some(literal) => literals.extend([(value, literal.clone())]),
@@ -213,7 +213,7 @@ impl<'g> Fuser<'g> {
     }
 
     fn reach(&self, roots: &[ValueId]) -> Reach {
-        let (mut reach, mut seen, mut pending) = (Reach::default(), HashSet::new(), roots.to_vec());
+        let (mut reach, mut seen, mut pending) = (Reach::default(), FxHashSet::default(), roots.to_vec());
         while let Some(value) = pending.pop() {
             match self.floating(value) {
                 _ if !seen.insert(value) => {}
@@ -241,8 +241,8 @@ impl<'g> Fuser<'g> {
 
     fn unfolds_too_far(&self, value: ValueId) -> bool {
         // Paths that differ only in their maps arrive at the same coordinates, and share a number.
-        let (mut paths, mut seen, mut pending) = (HashMap::new(), HashSet::new(), vec![(value, 0)]);
-        let mut reads: HashMap<ValueId, usize> = HashMap::new();
+        let (mut paths, mut seen, mut pending) = (FxHashMap::default(), FxHashSet::default(), vec![(value, 0)]);
+        let mut reads: FxHashMap<ValueId, usize> = FxHashMap::default();
         while let Some((value, path)) = pending.pop().filter(|_| seen.len() <= MOST_EVALUATIONS) {
             if !seen.insert((value, path)) {
                 continue;
@@ -260,7 +260,7 @@ impl<'g> Fuser<'g> {
     }
 
     /// Moves the arithmetic on constants inside `value` to load time.
-    fn precompute(&mut self, value: ValueId, seen: &mut HashSet<ValueId>) {
+    fn precompute(&mut self, value: ValueId, seen: &mut FxHashSet<ValueId>) {
         let Some(node) = self.floating(value).filter(|_| self.constants.contains(value) && seen.insert(value)) else {
             return;
         };
@@ -301,7 +301,7 @@ impl<'g> Fuser<'g> {
 
     /// Attention takes its bias one element at a time, so the parts of it that have fewer elements than the
     /// `scores`, and are shared by heads and layers, are worth storing at almost any cost.
-    fn store_mask(&mut self, value: ValueId, scores: &Expr, seen: &mut HashSet<ValueId>) {
+    fn store_mask(&mut self, value: ValueId, scores: &Expr, seen: &mut FxHashSet<ValueId>) {
         if self.graph.tensor(value).count() != *scores {
             self.store_if_costly(value, 1, seen);
         } else if let Some(node) = self.floating(value).filter(|_| seen.insert(value)) {
@@ -309,7 +309,7 @@ impl<'g> Fuser<'g> {
         }
     }
 
-    fn store_if_costly(&mut self, value: ValueId, budget: u32, seen: &mut HashSet<ValueId>) {
+    fn store_if_costly(&mut self, value: ValueId, budget: u32, seen: &mut FxHashSet<ValueId>) {
         let Some(node) = self.floating(value).filter(|_| !self.constants.contains(value) && seen.insert(value)) else {
             return;
         };
@@ -336,7 +336,7 @@ fn cost(op: &Op) -> u32 {
     }
 }
 
-fn rename(block: &mut Block, names: &HashMap<ValueId, ValueId>) {
+fn rename(block: &mut Block, names: &FxHashMap<ValueId, ValueId>) {
     let used = block.nodes.iter_mut().flat_map(|node| &mut node.inputs).chain(&mut block.results);
     used.for_each(|value| *value = names.get(value).copied().unwrap_or(*value));
     block.nodes.iter_mut().flat_map(|node| &mut node.regions).for_each(|region| rename(region, names));

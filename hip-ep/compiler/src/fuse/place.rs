@@ -1,8 +1,7 @@
 //! Which element of a value each thread of a group holds, followed through reshapes and transposes.
 
-use std::collections::HashSet;
-
 use hip_ep_ir::{Expr, Graph, Node, Op, ValueId};
+use rustc_hash::FxHashSet;
 
 use super::Fuser;
 use crate::analysis::{is_one_to_one, result_coordinates, source_coordinates};
@@ -43,7 +42,7 @@ impl Place {
 
 impl Fuser<'_> {
     /// The place that a value has in a group by way of its operands.
-    pub(super) fn place(&self, group: usize, value: ValueId, seen: &mut HashSet<ValueId>) -> Option<Place> {
+    pub(super) fn place(&self, group: usize, value: ValueId, seen: &mut FxHashSet<ValueId>) -> Option<Place> {
         if let Some(place) = self.groups[group].places.get(&value) {
             return Some(place.clone());
         }
@@ -58,7 +57,7 @@ impl Fuser<'_> {
         group: usize,
         value: ValueId,
         at: &[Expr],
-        seen: &mut HashSet<(ValueId, Vec<Expr>)>,
+        seen: &mut FxHashSet<(ValueId, Vec<Expr>)>,
     ) -> bool {
         let shape = &self.graph.tensor(value).shape;
         if self.owners.get(&value) == Some(&group) {
@@ -88,10 +87,10 @@ impl Fuser<'_> {
     /// Where the elements of `value` lie in the buffer that it rearranges, if it only rearranges one. With
     /// `through_maps`, the first buffer that it is computed from element for element, constants aside.
     pub(super) fn stored_layout(&self, value: ValueId, through_maps: bool) -> Option<Expr> {
-        self.find_layout(value, through_maps, &mut HashSet::new())
+        self.find_layout(value, through_maps, &mut FxHashSet::default())
     }
 
-    fn find_layout(&self, value: ValueId, through_maps: bool, seen: &mut HashSet<ValueId>) -> Option<Expr> {
+    fn find_layout(&self, value: ValueId, through_maps: bool, seen: &mut FxHashSet<ValueId>) -> Option<Expr> {
         if !seen.insert(value) || (through_maps && self.constants.contains(value)) {
             return None;
         }

@@ -1,8 +1,7 @@
 //! Computes equal values once.
 
-use std::collections::HashMap;
-
 use hip_ep_ir::{Data, Graph, Op, TensorType, ValueId};
+use rustc_hash::FxHashMap;
 
 use super::rewrite::rewrite;
 
@@ -19,7 +18,7 @@ struct Key {
 }
 
 pub fn run(graph: &mut Graph) {
-    let mut seen: HashMap<Key, Vec<ValueId>> = HashMap::new();
+    let mut seen: FxHashMap<Key, Vec<ValueId>> = FxHashMap::default();
     rewrite(graph, |rewriter, node| {
         let &[output] = &node.outputs[..] else { return None };
         let (operator, contents) = match &node.op {

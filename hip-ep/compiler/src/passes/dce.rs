@@ -1,14 +1,13 @@
 //! Removes nodes whose results are unused. Those without results, such as checks, stay.
 
-use std::collections::HashSet;
-
 use hip_ep_ir::{Block, Graph, Op, ValueId};
+use rustc_hash::FxHashSet;
 
 pub fn run(graph: &mut Graph) {
-    sweep(&mut graph.body, &mut HashSet::new());
+    sweep(&mut graph.body, &mut FxHashSet::default());
 }
 
-fn sweep(block: &mut Block, used: &mut HashSet<ValueId>) {
+fn sweep(block: &mut Block, used: &mut FxHashSet<ValueId>) {
     used.extend(&block.results);
     block.nodes.reverse();
     block.nodes.retain_mut(|node| {

@@ -1,10 +1,10 @@
 //! The walk that rewriting passes share: each node in turn is kept, changed or replaced.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use hip_ep_ir::{Block, DType, Data, Expr, Graph, Node, Op, Scalar, ScalarOp, TensorType, ValueId};
+use rustc_hash::FxHashMap;
 
 use crate::analysis::{Constants, source_coordinates};
 
@@ -12,8 +12,8 @@ pub struct Rewriter<'g> {
     pub graph: &'g mut Graph,
     pub constants: Constants,
     nodes: Vec<Node>,
-    definitions: HashMap<ValueId, Rc<Node>>,
-    replaced: HashMap<ValueId, ValueId>,
+    definitions: FxHashMap<ValueId, Rc<Node>>,
+    replaced: FxHashMap<ValueId, ValueId>,
     label: Arc<str>,
 }
 

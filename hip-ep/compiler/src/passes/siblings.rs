@@ -4,9 +4,8 @@
 //! merge with them. Two of one width are usually the sides of a gate, so their columns alternate, and one epilogue
 //! has both.
 
-use std::collections::HashMap;
-
 use hip_ep_ir::{Expr, Graph, Node, Op, Piece, ScalarOp, TensorType, ValueId};
+use rustc_hash::FxHashMap;
 
 use super::rewrite::{Rewriter, rewrite};
 use crate::analysis::Constants;
@@ -39,7 +38,7 @@ pub fn run(graph: &mut Graph) {
     // The merged product stands where the first did, so the others' weights must come before it.
     graph.body.nodes.sort_by_key(|node| !node.outputs.first().is_some_and(|&value| constants.contains(value)));
 
-    let mut parts = HashMap::new();
+    let mut parts = FxHashMap::default();
     rewrite(graph, |r, node| {
         match families.remove(&node.outputs[0]).as_deref() {
             Some(pair @ [_, _]) => parts.extend(interleave(r, node, pair)),
@@ -56,9 +55,10 @@ pub fn run(graph: &mut Graph) {
 }
 
 /// The families in the graph's body, each under the result of its first product.
-fn families(graph: &Graph, constants: &Constants) -> HashMap<ValueId, Vec<Sibling>> {
-    let mut users: HashMap<ValueId, Vec<Option<&Node>>> = graph.body.results.iter().map(|&v| (v, vec![None])).collect();
-    let mut producers: HashMap<ValueId, &Node> = HashMap::new();
+fn families(graph: &Graph, constants: &Constants) -> FxHashMap<ValueId, Vec<Sibling>> {
+    let mut users: FxHashMap<ValueId, Vec<Option<&Node>>> =
+        graph.body.results.iter().map(|&v| (v, vec![None])).collect();
+    let mut producers: FxHashMap<ValueId, &Node> = FxHashMap::default();
     for node in &graph.body.nodes {
         node.uses().into_iter().for_each(|value| users.entry(value).or_default().push(Some(node)));
         producers.extend(node.outputs.iter().map(|&value| (value, node)));
@@ -74,7 +74,7 @@ fn families(graph: &Graph, constants: &Constants) -> HashMap<ValueId, Vec<Siblin
         (graph.tensor(vector).shape == columns).then_some(Bias { vector, before: reshaped, after: sum.outputs[0] })
     };
 
-    let mut alike: HashMap<_, Vec<Sibling>> = HashMap::new();
+    let mut alike: FxHashMap<_, Vec<Sibling>> = FxHashMap::default();
     for node in graph.body.nodes.iter().filter(|node| node.op.is_contraction() && node.outputs.len() == 1) {
         let (matrix, weights, product) = (node.inputs[0], node.inputs[1..].to_vec(), node.outputs[0]);
         let fixed = weights.iter().all(|&part| constants.contains(part));

@@ -3,10 +3,9 @@
 //! Each part is a group of its own with `float32` sums. The normalisation's kernel adds them, so no launch is added.
 //! Where the number of rows is dynamic the whole product stays too, and one of the two is given no rows.
 
-use std::collections::{HashMap, HashSet};
-
 use hip_ep_ir::{DType, Expr, Graph, Node, Op, Piece, ScalarOp, TensorType, ValueId};
 use hip_ep_program::Target;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::rewrite::{Rewriter, rewrite};
 
@@ -46,8 +45,8 @@ pub fn run(graph: &mut Graph, target: &Target) {
 }
 
 /// For each value of the graph's body, the lengths of the rows along which it is reduced, after any maps.
-fn reduced_rows(graph: &Graph) -> HashMap<ValueId, HashSet<Expr>> {
-    let mut reduced: HashMap<ValueId, HashSet<Expr>> = HashMap::new();
+fn reduced_rows(graph: &Graph) -> FxHashMap<ValueId, FxHashSet<Expr>> {
+    let mut reduced: FxHashMap<ValueId, FxHashSet<Expr>> = FxHashMap::default();
     for node in graph.body.nodes.iter().rev() {
         let after = || reduced.get(&node.outputs[0]).cloned().unwrap_or_default();
         let lengths = match node.op {

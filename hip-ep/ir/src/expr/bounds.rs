@@ -180,7 +180,11 @@ impl Expr {
 
     /// The condition `self != other`.
     pub fn differs(&self, other: impl Into<Expr>) -> Expr {
-        let difference = self - other.into();
+        let other = other.into();
+        if *self == other {
+            return 0.into();
+        }
+        let difference = self - other;
         let difference =
             if difference.terms().first().is_some_and(|t| t.coefficient < 0) { -difference } else { difference };
         match difference.range() {

@@ -22,7 +22,10 @@ impl Expr {
     /// `self / divisor`, rounded up, for a positive divisor.
     pub fn div_ceil(&self, divisor: impl Into<Expr>) -> Expr {
         let divisor = divisor.into();
-        (self + &divisor - 1).div_floor(divisor)
+        match (self.as_const(), divisor.as_const()) {
+            (Some(a), Some(b)) => floor_div(a.wrapping_add(b).wrapping_sub(1), b).into(),
+            _ => (self + &divisor - 1).div_floor(divisor),
+        }
     }
 
     /// The remainder of [`Expr::div_floor`], which has the divisor's sign.

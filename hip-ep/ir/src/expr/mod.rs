@@ -12,10 +12,11 @@ mod tests;
 mod text;
 
 use std::cmp::Ordering;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
+use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
 
 pub use text::ParseError;
@@ -103,7 +104,7 @@ impl Expr {
         });
         terms.retain(|term| term.coefficient != 0);
 
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = FxHasher::default();
         terms.hash(&mut hasher);
         let atoms = || terms.iter().flat_map(|term| &term.factors);
         let vars = atoms().fold(0, |vars, atom| vars | atom.vars());
@@ -170,7 +171,14 @@ impl Expr {
     }
 
     pub fn product<'a>(factors: impl IntoIterator<Item = &'a Expr>) -> Self {
-        factors.into_iter().fold(1.into(), |product: Expr, factor| product * factor)
+        let (mut fixed, mut others) = (1i64, Vec::new());
+        for factor in factors {
+            match factor.as_const() {
+                Some(number) => fixed = fixed.wrapping_mul(number),
+                None => others.push(factor),
+            }
+        }
+        others.into_iter().fold(fixed.into(), |product: Expr, factor| product * factor)
     }
 
     pub fn sum(parts: impl IntoIterator<Item = Expr>) -> Self {
@@ -276,7 +284,10 @@ impl Expr {
     }
 
     fn minus(&self, other: &Expr) -> Expr {
-        self.plus(&-other)
+        match (self.as_const(), other.as_const()) {
+            (Some(a), Some(b)) => a.wrapping_sub(b).into(),
+            _ => self.plus(&-other),
+        }
     }
 
     fn times(&self, other: &Expr) -> Expr {
