@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -28,6 +29,8 @@ def main() -> None:
     parser.add_argument("packages", type=Path, help="file that lists the packages")
     args = parser.parse_args()
     asyncio.run(install(args.prefix.absolute(), args.packages, args.cache.absolute()))
+    # rattler's threads outlive the call, and can crash an interpreter that is shutting down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -192,3 +192,17 @@ def test_the_readmes_steps_work_in_an_empty_folder(tmp_path):
     done = shell(script, empty, REPOSITORY=repository.as_uri(), HIP_EP_WHEEL_FROM=INSTALL)
     assert "simulator" in done.stderr and "last_hidden_state" in done.stdout
     assert done.stderr.count("Fetching hiprtc") == 1 and os.listdir(empty / "data/hip-ep") == ["rocm"]
+
+
+def test_a_finished_fetch_survives_a_library_that_crashes_at_exit(tmp_path):
+    (tmp_path / "rattler.py").write_text(
+        "import atexit, os\n"
+        "from unittest.mock import AsyncMock, Mock\n"
+        "Gateway, SourceConfig, VirtualPackage, solve = Mock(), Mock(), Mock(), AsyncMock()\n"
+        "async def install(records, target_prefix, **_): target_prefix.mkdir()\n"
+        "atexit.register(os._exit, 139)\n"
+    )
+    (tmp_path / "packages").write_text("name\n")
+    script = ROOT / "hip-ep/python/onnxruntime_ep_hip/_conda.py"
+    shell(f"'{sys.executable}' '{script}' --prefix new --cache cache packages", tmp_path, PYTHONPATH=tmp_path)
+    assert (tmp_path / "new").is_dir()
