@@ -356,10 +356,18 @@ impl<'g> Fuser<'g> {
             Op::Contract if result.shape[2 - position].never_exceeds(&64.into()) => Some(REPEATED_COST),
             Op::Contract | Op::Sort { .. } | Op::Merge { .. } => Some(0),
             Op::QuantizedContract { .. } if position == 0 => Some(0),
-            // Keys and values are read once for each tile of queries, and a bias once.
-            Op::Attention { .. } if position == 1 || position == 2 => Some(0),
+            // Keys and values are read once for each tile of queries, and a bias once. Pages are read where they lie.
+            Op::Attention { .. } if position == 1 || position == 2 => {
+                Some(if self.is_looked_up(node.inputs[position]) { REPEATED_COST } else { 0 })
+            }
             _ => None,
         }
+    }
+
+    /// Whether `value` comes from a gather by way of first operands.
+    fn is_looked_up(&self, value: ValueId) -> bool {
+        let first_operand = |node: &Rc<Node>| self.floating(*node.inputs.first()?);
+        std::iter::successors(self.floating(value), first_operand).any(|node| matches!(node.op, Op::Gather { .. }))
     }
 
     /// A scatter can update what a loop carries in place only if it does not also read that.

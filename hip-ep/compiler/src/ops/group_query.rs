@@ -35,23 +35,21 @@ pub fn append<'b>(
 }
 
 /// The queries, keys and values, each `[batch, heads, sequence, size]`. A layer that shares another's cache brings
-/// no keys and values: their sequence has a length of 0.
-fn projections<'b>(n: &Onnx<'_, 'b>) -> Result<[Tensor<'b>; 3]> {
+/// no keys and values: their sequence has a length of 0. The weights of the two norms are the inputs from `norms` on.
+pub fn projections<'b>(n: &Onnx<'_, 'b>, given: [Option<Tensor<'b>>; 3], norms: usize) -> Result<[Tensor<'b>; 3]> {
     let (heads, key_heads) = (n.required_int("num_heads")?, n.required_int("kv_num_heads")?);
     ensure!((1..=heads).contains(&key_heads) && heads < 1 << 20, "it has {heads} heads and {key_heads} key heads");
-    let (q, k, v) = match (n.optional(1), n.optional(2)) {
-        (Some(k), Some(v)) => {
-            (split_heads(n.input(0)?, heads)?, split_heads(k, key_heads)?, split_heads(v, key_heads)?)
-        }
-        (None, None) => {
-            let packed = split_heads(n.input(0)?, heads + 2 * key_heads)?;
+    let (q, k, v) = match given {
+        [Some(q), Some(k), Some(v)] => (split_heads(q, heads)?, split_heads(k, key_heads)?, split_heads(v, key_heads)?),
+        [Some(packed), None, None] => {
+            let packed = split_heads(packed, heads + 2 * key_heads)?;
             (
                 packed.slice(1, 0, heads),
                 packed.slice(1, heads, key_heads),
                 packed.slice(1, heads + key_heads, key_heads),
             )
         }
-        _ => decline!("it has only one of key and value"),
+        _ => decline!("it has only some of query, key and value"),
     };
     let (queries, keys) = (q.dim(2), k.dim(2));
     n.b.check(keys.equals(&queries).or(keys.equals(0)), "it has {} keys for {} queries", &[&keys, &queries]);
@@ -63,7 +61,7 @@ fn projections<'b>(n: &Onnx<'_, 'b>) -> Result<[Tensor<'b>; 3]> {
         let weight = weight.expect_shape(&[x.dim(3)], "a norm's weight").widened();
         Ok((root_mean_square(x.widened(), &[3], epsilon)[0] * weight).narrowed(x.dtype()))
     };
-    Ok([normalized(q, 14, "q_norm_epsilon")?, normalized(k, 15, "k_norm_epsilon")?, v])
+    Ok([normalized(q, norms, "q_norm_epsilon")?, normalized(k, norms + 1, "k_norm_epsilon")?, v])
 }
 
 /// Where a step's tokens lie in their sequences, as `int32`.
@@ -177,7 +175,7 @@ fn slide<'b>(
 }
 
 fn group_query_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    let [mut q, mut k, v] = projections(n)?;
+    let [mut q, mut k, v] = projections(n, [0, 1, 2].map(|position| n.optional(position)), 14)?;
     let [batch, heads, sequence, _] = q.dims()?;
     let longest = n.b.dimension(n.input(6)?.int()?);
     let places = Places::new(n, &batch, &sequence, &longest)?;

@@ -26,9 +26,11 @@ mod normalization;
 mod objections;
 mod ordering;
 mod packed;
+mod paged;
 mod pooling;
 mod prepacked;
 mod quantize;
+mod ragged;
 mod random;
 mod recurrent;
 mod reduction;
@@ -78,6 +80,7 @@ const FAMILIES: &[Family] = &[
     normalization::OPERATORS,
     ordering::OPERATORS,
     packed::OPERATORS,
+    paged::OPERATORS,
     pooling::OPERATORS,
     quantize::OPERATORS,
     random::OPERATORS,

@@ -84,7 +84,8 @@ fn microsoft<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
 
 /// Each token has a position in time, in height and in width, and each pair is rotated by one of the three.
 fn multimodal<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    ensure!(!n.flag("is_packed_batching", false)?, "packed batches are not supported");
+    // Every token has its own positions, so this only lets a sequence be longer than the tables.
+    n.ignore("is_packed_batching");
     ensure!(n.float("scale", 1.0)? == 1.0, "a scale is not supported");
     let sections = n.ints("mrope_section")?.unwrap_or_default();
     let [time @ 0..0x10000, height @ 0..0x10000, width @ 0..0x10000] = sections[..] else {
