@@ -35,7 +35,7 @@ class Context:
         self.session, self.capacity, self.padded = session, capacity, padded
         # Lowering it rewinds a model that has no recurrent state.
         self.length = 0
-        # Of the last `Run` alone, which includes copying the logits to the host.
+        # Of the last `Run` alone, which includes any copy of the logits to the host.
         self.seconds = 0.0
         self._logits = session.get_outputs()[0]
         self._binding = session.io_binding()
@@ -49,8 +49,8 @@ class Context:
             self._binding.bind_ortvalue_output("present." + name.partition(".")[2], state)
             self._states.append(state)
 
-    def feed(self, tokens: Array) -> Array:
-        """Appends `tokens`, `[batch, count]`, and returns their logits."""
+    def feed(self, tokens: Array, on_device: bool = False) -> Array:
+        """Appends `tokens`, `[batch, count]`, and returns their logits; or none, if they stay `on_device`."""
         (batch, count), (_, positions, vocabulary) = tokens.shape, self._logits.shape
         total = self.length + count
         mask = np.zeros((batch, max(total, self.capacity) if self.padded else total), np.int64)
@@ -58,8 +58,12 @@ class Context:
         logits = np.empty((batch, 1 if positions == 1 else count, vocabulary), DTYPES[self._logits.type])
         self._binding.bind_cpu_input("input_ids", np.ascontiguousarray(tokens, np.int64))
         self._binding.bind_cpu_input("attention_mask", mask)
-        self._binding.bind_ortvalue_output("logits", ort.OrtValue.ortvalue_from_numpy(logits))
+        if on_device:
+            held = ort.OrtValue.ortvalue_from_shape_and_type(logits.shape, logits.dtype.type, "gpu", 0, AMD)
+        else:
+            held = ort.OrtValue.ortvalue_from_numpy(logits)
+        self._binding.bind_ortvalue_output("logits", held)
         start = time.perf_counter()
         self.session.run_with_iobinding(self._binding)
         self.seconds, self.length = time.perf_counter() - start, total
-        return logits
+        return logits[:0] if on_device else logits
