@@ -99,12 +99,13 @@ class Model:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             fresh = self.path(Path(scratch))
-            if self.recipe:
-                self.network().export(fresh, self.exporter)
-            elif self.genai:
+            if self.genai:
                 source = self.download.fetch().parent if self.download else None
-                importlib.import_module("models.genai").build(source, fresh, **self.options)
+                builder = importlib.import_module(f"models.recipes.{self.recipe}" if self.recipe else "models.genai")
+                builder.build(source, fresh, **self.options)
                 shutil.rmtree(self.path(folder), ignore_errors=True)
+            elif self.recipe:
+                self.network().export(fresh, self.exporter)
             elif self.download:
                 shutil.copyfile(self.download.fetch(), fresh)
             elif self.wheel:
