@@ -21,7 +21,7 @@ pub struct Address {
 
 impl Address {
     pub(crate) fn in_block(at: u64, bytes: usize) -> Address {
-        Address { at, end: at + bytes as u64, lent: false }
+        Address { at, end: at.saturating_add(bytes as u64), lent: false }
     }
 
     /// The address of memory that is not this crate's, such as a host application's tensor.

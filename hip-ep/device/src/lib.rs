@@ -138,7 +138,8 @@ struct Shared {
     device_pool: Mutex<Pool>,
     pinned_pool: Mutex<Pool>,
     unified_pool: Mutex<Pool>,
-    /// Whether [`Space::Unified`] is used.
+    /// Whether [`Space::Unified`] may be used at all, and whether it stands in for small blocks of device memory.
+    allows_unified: bool,
     unifies: bool,
     /// Streams that [`Transfer`]s have finished with.
     idle_streams: Mutex<Vec<driver::Handle>>,
@@ -149,13 +150,23 @@ struct Shared {
 impl Device {
     fn new(info: Info, driver: Box<dyn Driver>) -> Device {
         let device_pool = Mutex::new(Pool::of_device(&info, usize::MAX));
-        let [pinned_pool, unified_pool] = [128 << 20, 32 << 20].map(|idle| Mutex::new(Pool::new(idle, usize::MAX)));
-        let wanted =
+        let [pinned_pool, unified_pool] = [(); 2].map(|()| Mutex::new(Pool::of_host(&info)));
+        let allows_unified =
             std::env::var("HIP_EP_UNIFIED_MEMORY").map_or(true, |text| text.is_empty() || compile::is_on(&text));
-        let unifies = wanted && info.is_integrated();
+        let unifies = allows_unified && info.is_integrated();
         let (blocks, idle_streams, helpers) = Default::default();
-        let shared =
-            Shared { info, driver, blocks, device_pool, pinned_pool, unified_pool, unifies, idle_streams, helpers };
+        let shared = Shared {
+            info,
+            driver,
+            blocks,
+            device_pool,
+            pinned_pool,
+            unified_pool,
+            allows_unified,
+            unifies,
+            idle_streams,
+            helpers,
+        };
         Device(Arc::new(shared), None)
     }
 

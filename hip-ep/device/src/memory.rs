@@ -14,7 +14,7 @@ pub enum Space {
     Device,
     /// Host memory that the device reaches at the same address.
     Pinned,
-    /// Host memory that an integrated GPU also caches, as it does its own. Each side sees the other's writes only across
+    /// Host memory that an AMD GPU also caches, as it does its own. Each side sees the other's writes only across
     /// a synchronisation.
     Unified,
 }
@@ -50,12 +50,17 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn new(max_idle_bytes: usize, limit: usize) -> Pool {
+    fn new(max_idle_bytes: usize, limit: usize) -> Pool {
         Pool { idle: BTreeMap::new(), max_idle_bytes, limit, clock: 0, stats: MemoryStats::default() }
     }
 
     pub(crate) fn of_device(info: &Info, limit: usize) -> Pool {
         Pool::new((info.memory_bytes / 16).min(2 << 30), limit)
+    }
+
+    /// As large as the device's, since a decoder whose cache grows frees all of it at each step, and asks for it again.
+    pub(crate) fn of_host(info: &Info) -> Pool {
+        Pool::new(Pool::of_device(info, usize::MAX).max_idle_bytes.max(128 << 20), usize::MAX)
     }
 
     fn take(&mut self, size: usize, largest: usize) -> Option<(usize, u64)> {

@@ -15,6 +15,17 @@ impl Device {
         if self.0.unifies && self.1.is_none() && bytes <= LARGEST_BYTES { Space::Unified } else { Space::Device }
     }
 
+    /// Where to keep a tensor that the host takes for its own memory, and that kernels use in place. A discrete GPU
+    /// too should cache it, or attention would fetch its keys over the bus for each block of queries.
+    pub fn space_for_host_tensors(&self) -> Space {
+        if self.0.allows_unified { Space::Unified } else { Space::Pinned }
+    }
+
+    /// As [`Device::space_of`], for a pointer that may be to anything.
+    pub fn space_at(&self, start: *const u8, bytes: usize) -> Option<Space> {
+        self.space_of(Address::in_block(start.addr() as u64, bytes), bytes)
+    }
+
     /// The space of `bytes` at `address`, if they lie in one of this device's blocks.
     pub fn space_of(&self, address: Address, bytes: usize) -> Option<Space> {
         self.0.find(address, bytes).map(|(space, _)| space)

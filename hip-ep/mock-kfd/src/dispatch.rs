@@ -1,6 +1,8 @@
 //! Memory as a GPU reaches it, and the running of one dispatch packet.
 
 use std::slice;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hip_ep_sim_core::launch::{Launch, MAX_LDS, MAX_THREADS};
 use hip_ep_sim_core::memory::Memory as PageTable;
@@ -50,6 +52,9 @@ pub struct Dispatch {
     tail: [u64; 2],
 }
 
+/// By copy engines and by ROCr's shader.
+pub static COPIED_BYTES: AtomicU64 = AtomicU64::new(0);
+
 /// A GPU's memory, of which nothing is unmapped meanwhile.
 #[derive(Clone, Copy)]
 pub struct Bus<'a>(pub &'a PageTable);
@@ -84,6 +89,7 @@ impl<'a> Bus<'a> {
     pub fn copy(self, to: u64, from: u64, len: u64) -> Result<(), Fault> {
         // SAFETY: both ranges are mapped.
         unsafe { self.range("write", to, len)?.copy_from(self.range("read", from, len)?, len as usize) };
+        COPIED_BYTES.fetch_add(len, Relaxed);
         Ok(())
     }
 

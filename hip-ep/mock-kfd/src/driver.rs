@@ -130,6 +130,7 @@ impl Driver {
         json!({
             "version": 1,
             "live": live,
+            "totals": {"copied_bytes": crate::dispatch::COPIED_BYTES.load(Relaxed)},
             "scratch_requests": self.queues.scratch_requests.load(Relaxed),
             "copy_engine_bytes": self.queues.copy_engine_bytes.load(Relaxed),
         })

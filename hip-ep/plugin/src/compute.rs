@@ -137,7 +137,9 @@ fn locate(tensor: Tensor<'_>, bytes: usize, device: &Device, name: &str) -> Resu
     match unsafe { Location::of(tensor.device(), device.info().kind) } {
         _ if address.is_null() && bytes > 0 => Err(format!("'{name}': {}", why_unallocated()).into()),
         Location::Ours(ordinal, _) if ordinal == device.info().ordinal => Ok((address, true)),
-        Location::Host | Location::Ours(_, Space::Pinned) => Ok((address, false)),
+        // It may lie in a block of ours all the same.
+        Location::Host => Ok((address, device.space_at(address, bytes).is_some())),
+        Location::Ours(_, Space::Pinned) => Ok((address, false)),
         _ => Err(format!("'{name}' is in the memory of another device than the session's").into()),
     }
 }

@@ -12,6 +12,7 @@ use hip_ep_device::{Choice, Device, Kind, Space, discover};
 use crate::context;
 use crate::control::Caches;
 use crate::hardware::{self, Hardware};
+use crate::host_tensors::{self, Supplier};
 use crate::keys::Entries;
 use crate::memory::{Allocator, DataTransfer, MemoryInfo};
 use crate::ort::sys::{self, OrtAllocator, OrtDataTransferImpl, OrtEp, OrtEpDevice, OrtEpFactory, OrtHardwareDevice};
@@ -71,6 +72,8 @@ pub struct Factory {
     table: OrtEpFactory,
     /// The name that the library was registered under, which is the provider's.
     name: CString,
+    /// That of the ORT which registered us.
+    api: &'static sys::OrtApi,
     registry: &'static Registry,
     /// If set, sessions only write their graphs there, and no GPU is looked for.
     graph_file: Option<PathBuf>,
@@ -87,7 +90,7 @@ struct Live {
 }
 
 impl Factory {
-    pub fn create(name: String, registry: &'static Registry) -> *mut OrtEpFactory {
+    pub fn create(name: String, api: &'static sys::OrtApi, registry: &'static Registry) -> *mut OrtEpFactory {
         let table = OrtEpFactory {
             ort_version_supported: sys::ORT_API_VERSION,
             GetName: Some(get_name),
@@ -110,7 +113,7 @@ impl Factory {
         let (choice, graph_file) = (setting("device"), setting("graph_file").map(PathBuf::from));
         let found = if graph_file.is_some() { OnceLock::from(Ok(Vec::new())) } else { OnceLock::new() };
         let live = Mutex::new(Some(Live { devices: Arc::new(Devices { choice, found }), ..Live::default() }));
-        Box::into_raw(Box::new(Factory { table, name: c_string(&name), registry, graph_file, live })).cast()
+        Box::into_raw(Box::new(Factory { table, name: c_string(&name), api, registry, graph_file, live })).cast()
     }
 
     /// Frees what the factory holds. Its table stays, since ORT releases a session that outlives the registration
@@ -135,6 +138,10 @@ impl Factory {
 
     fn with_live<T>(&self, body: impl FnOnce(&mut Live) -> Result<T>) -> Result<T> {
         body(self.live.lock().unwrap_or_else(PoisonError::into_inner).as_mut().ok_or("the library was unregistered")?)
+    }
+
+    fn takes_host_tensors(&self) -> bool {
+        self.name.to_bytes().ends_with(host_tensors::SUFFIX.as_bytes())
     }
 
     fn devices(&self) -> Result<Arc<Devices>> {
@@ -184,7 +191,9 @@ impl Live {
             let offered = get!(ep_api(), CreateEpDevice(factory, hardware, metadata, null()));
             raw!(ReleaseKeyValuePairs(metadata));
             let offered = offered?;
-            for space in [Space::Device, Space::Pinned].into_iter().filter(|_| !as_cpu) {
+            // ORT hands a provider that has no memory of its own the host's tensors as they are.
+            let has_memory = !as_cpu && !Factory::of(factory).takes_host_tensors();
+            for space in [Space::Device, Space::Pinned].into_iter().filter(|_| has_memory) {
                 let memory = MemoryInfo::new(device, space)?;
                 call!(ep_api(), EpDevice_AddAllocatorInfo(offered, memory.as_ptr()))?;
                 self.memories.push(memory);
@@ -283,7 +292,9 @@ unsafe extern "C" fn create_provider(
         raw!(ReleaseKeyValuePairs(pairs));
         let name = factory.name.to_string_lossy();
         let session = Session::new(device.clone(), &name, factory.registry, &entries, Logger::new(logger))?;
-        *provider = Provider::create(factory.name.clone(), session, devices);
+        let supplier =
+            factory.takes_host_tensors().then(|| Supplier::start(factory.api, device.clone())).transpose()?;
+        *provider = Provider::create(factory.name.clone(), session, devices, supplier);
         Ok(())
     })
 }
@@ -334,7 +345,7 @@ unsafe extern "C" fn create_allocator(
 
 unsafe extern "C" fn release_allocator(_: *mut OrtEpFactory, allocator: *mut OrtAllocator) {
     // SAFETY: ORT passes an allocator that we made, once.
-    unsafe { ort::release::<Allocator, _>(allocator) }
+    unsafe { Allocator::release(allocator) }
 }
 
 unsafe extern "C" fn create_data_transfer(

@@ -15,6 +15,7 @@ mod dump;
 mod factory;
 mod group;
 mod hardware;
+mod host_tensors;
 mod import;
 mod keys;
 mod memory;
@@ -78,9 +79,10 @@ pub unsafe fn create_factories(
 ) -> *mut c_void {
     // SAFETY: ORT passes its API base, a C string, and room for `capacity` factories and the count.
     unsafe {
-        if let Err(status) = ort::initialize(&*base.cast()) {
-            return status.cast();
-        }
+        let api = match ort::initialize(&*base.cast()) {
+            Ok(api) => api,
+            Err(status) => return status.cast(),
+        };
         let status = ort::guard(|| {
             if capacity == 0 {
                 return Err("there is no room for a factory".into());
@@ -89,7 +91,7 @@ pub unsafe fn create_factories(
             hip_ep_locate::module_path();
             #[cfg(windows)]
             hip_ep_locate::pin_module().map_err(|error| format!("cannot keep the provider loaded: {error}"))?;
-            *factories = Factory::create(ort::text(name), shared(registry)?).cast();
+            *factories = Factory::create(ort::text(name), api, shared(registry)?).cast();
             *count = 1;
             Ok(())
         });

@@ -1,7 +1,7 @@
 //! The allocators and the data transfer that ORT uses for tensors on our devices.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -103,6 +103,12 @@ impl Location {
         }
     }
 
+    /// onnxruntime-genai labels slices of device tensors as the host's.
+    fn of_alleged_host(address: *const u8, bytes: usize, devices: &[Device]) -> Location {
+        let owner = devices.iter().find(|device| device.space_at(address, bytes) == Some(Space::Device));
+        owner.map_or(Location::Host, |device| Location::Ours(device.info().ordinal, Space::Device))
+    }
+
     fn is_host_readable(self) -> bool {
         matches!(self, Location::Host | Location::Ours(_, Space::Pinned))
     }
@@ -118,7 +124,13 @@ pub struct Allocator {
     caches: Caches,
     space: Space,
     info: MemoryInfo,
-    live: Mutex<HashMap<u64, Buffer>>,
+}
+
+/// The blocks that allocators have given out, by address. A host may release an allocator before its tensors, and free
+/// them through that one or through its successor. So each block keeps its allocator, and any of them frees it.
+fn live() -> MutexGuard<'static, BTreeMap<u64, (Buffer, Arc<Allocator>)>> {
+    static LIVE: Mutex<BTreeMap<u64, (Buffer, Arc<Allocator>)>> = Mutex::new(BTreeMap::new());
+    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Allocator {
@@ -146,12 +158,19 @@ impl Allocator {
         };
         let space = if memory == sys::OrtDeviceMemoryType_HOST_ACCESSIBLE { Space::Pinned } else { Space::Device };
         let device = device(id as u32)?;
-        Ok(Box::into_raw(Box::new(Allocator { table, shrink, device, caches, space, info, live: Mutex::default() }))
-            .cast())
+        Ok(Arc::into_raw(Arc::new(Allocator { table, shrink, device, caches, space, info })).cast_mut().cast())
     }
 
-    fn live(&self) -> MutexGuard<'_, HashMap<u64, Buffer>> {
-        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    /// # Safety
+    /// `allocator` is null or came from [`Allocator::create`], and is released once.
+    pub unsafe fn release(allocator: *mut OrtAllocator) {
+        if !allocator.is_null() && !hip_ep_device::threads::are_gone() {
+            guard_quietly(|| {
+                // SAFETY: by this function's contract.
+                drop(unsafe { Arc::from_raw(allocator.cast::<Allocator>()) });
+                Ok(())
+            });
+        }
     }
 }
 
@@ -165,28 +184,30 @@ pub fn why_unallocated() -> String {
 }
 
 unsafe extern "C" fn allocate(this: *mut OrtAllocator, bytes: usize) -> *mut c_void {
-    // SAFETY: ORT passes the allocator that we made.
-    let this = unsafe { &*this.cast::<Allocator>() };
+    // SAFETY: ORT passes the allocator that we made, which lies in an `Arc`.
+    let this = unsafe {
+        Arc::increment_strong_count(this.cast::<Allocator>());
+        Arc::from_raw(this.cast::<Allocator>())
+    };
     let allocate = || {
         let space = if this.space == Space::Device { this.device.space_for_exchange(bytes) } else { this.space };
         let buffer =
             this.device.allocate(space, bytes).inspect_err(|error| LAST_REFUSAL.set(Some(error.to_string())))?;
         let address = buffer.address().bits();
-        this.live().insert(address, buffer);
+        live().insert(address, (buffer, this));
         Ok(address as *mut c_void)
     };
     guard_quietly(allocate).unwrap_or(null_mut())
 }
 
-unsafe extern "C" fn free(this: *mut OrtAllocator, memory: *mut c_void) {
+unsafe extern "C" fn free(_: *mut OrtAllocator, memory: *mut c_void) {
     if hip_ep_device::threads::are_gone() {
         return;
     }
-    // SAFETY: ORT passes the allocator that we made.
-    let this = unsafe { &*this.cast::<Allocator>() };
-    guard_quietly(|| match this.live().remove(&(memory as u64)) {
-        None if !memory.is_null() => Err("asked to free memory that is not ours".into()),
-        buffer => Ok(buffer),
+    guard_quietly(|| {
+        // The driver may wait for the GPU, so the block is dropped without the lock.
+        let block = live().remove(&(memory as u64));
+        if block.is_none() && !memory.is_null() { Err("asked to free memory that is not ours".into()) } else { Ok(()) }
     });
 }
 
@@ -298,6 +319,7 @@ unsafe extern "C" fn copy_tensors(
             let end = |tensor: Tensor<'_>| match (tensor.address()?, Location::of(tensor.device(), kind)) {
                 (_, Location::Elsewhere) => Err("cannot copy a tensor of another provider's device".into()),
                 (address, _) if address.is_null() && bytes > 0 => Err(why_unallocated().into()),
+                (address, Location::Host) => Ok((address, Location::of_alleged_host(address, bytes, devices.all()?))),
                 end => Result::Ok(end),
             };
             if bytes != room {

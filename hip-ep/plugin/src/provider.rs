@@ -8,6 +8,7 @@ use crate::compute::Compute;
 use crate::context;
 use crate::control::Control;
 use crate::factory::Devices;
+use crate::host_tensors::Supplier;
 use crate::memory::Allocator;
 use crate::ort::graph::{Node, View};
 use crate::ort::sys::{self, OrtEp, OrtEpGraphSupportInfo, OrtGraph, OrtNode, OrtNodeComputeInfo, OrtStatus};
@@ -25,10 +26,16 @@ pub struct Provider {
     control: Arc<Control>,
     logger: Logger,
     devices: Arc<Devices>,
+    _supplier: Option<Arc<Supplier>>,
 }
 
 impl Provider {
-    pub fn create(name: CString, session: Session, devices: Arc<Devices>) -> *mut OrtEp {
+    pub fn create(
+        name: CString,
+        session: Session,
+        devices: Arc<Devices>,
+        supplier: Option<Arc<Supplier>>,
+    ) -> *mut OrtEp {
         let table = OrtEp {
             ort_version_supported: sys::ORT_API_VERSION,
             GetName: Some(get_name),
@@ -45,7 +52,8 @@ impl Provider {
         };
         let compatibility = ort::c_string(&session.compatibility());
         let (control, logger, session) = (session.control.clone(), session.logger, Mutex::new(session));
-        Box::into_raw(Box::new(Provider { table, name, compatibility, session, control, logger, devices })).cast()
+        let provider = Provider { table, name, compatibility, session, control, logger, devices, _supplier: supplier };
+        Box::into_raw(Box::new(provider)).cast()
     }
 
     /// # Safety

@@ -159,7 +159,7 @@ impl<'a> Run<'a> {
         let device = self.executable.device();
         device.info().is_discrete_amd()
             && bytes >= LEAST_COPIED_BYTES
-            && device.space_of(address, bytes) == Some(Space::Pinned)
+            && matches!(device.space_of(address, bytes), Some(Space::Pinned | Space::Unified))
             && is_reread(index, &self.executable.schedules, self.values.symbols())
     }
 

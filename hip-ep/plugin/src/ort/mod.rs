@@ -62,11 +62,11 @@ impl From<hip_ep_runtime::Error> for Error {
 /// onnxruntime-genai each bring one. Its objects then go through the first one's tables, so the versions must match.
 static APIS: OnceLock<(&'static OrtApi, &'static OrtEpApi, String)> = OnceLock::new();
 
-/// Fetches the API tables. An ORT that is too old for them gets a status made with the oldest table.
+/// Fetches the API tables, and gives this ORT's own. An ORT that is too old for them gets a status made with the oldest table.
 ///
 /// # Safety
 /// `base` is ORT's, and ORT stays loaded for as long as we are called.
-pub unsafe fn initialize(base: &OrtApiBase) -> std::result::Result<(), *mut OrtStatus> {
+pub unsafe fn initialize(base: &OrtApiBase) -> std::result::Result<&'static OrtApi, *mut OrtStatus> {
     // SAFETY: the tables are static. `CreateStatus` is the first member of every version, so it is read through the raw
     // pointer, without claiming that the rest of the table exists.
     unsafe {
@@ -75,7 +75,7 @@ pub unsafe fn initialize(base: &OrtApiBase) -> std::result::Result<(), *mut OrtS
         let version = text(base.GetVersionString.map_or(null(), |version| version()));
         let message = c_string(&match api.and_then(|api| Some((api, api.GetEpApi?().as_ref()?))) {
             Some(apis) => match APIS.get_or_init(|| (apis.0, apis.1, version.clone())) {
-                (.., first) if *first == version => return Ok(()),
+                (.., first) if *first == version => return Ok(apis.0),
                 (.., first) => format!("hip-ep already serves ONNX Runtime {first} here, so it cannot serve {version}"),
             },
             None => format!("hip-ep needs ONNX Runtime 1.{} or later, not {version}", sys::ORT_API_VERSION),
