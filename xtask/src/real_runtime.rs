@@ -24,6 +24,7 @@ const LONG_SUITES: [&str; 2] = ["numeric", "service"];
 const SAMPLE: &[&str] = &[
     "real_runtime",
     "conformance/test_onnx_nodes.py::test_node",
+    "genai/test_host_tensors.py::test_a_step_copies_no_more_for_a_longer_cache",
     "genai/test_seeded_folder.py",
     "genai/test_decoders.py::test_last_logits_and_rewinding",
     "installing/test_targets.py::test_tensors_bound_on_either_gpu_reach_the_sessions",

@@ -31,7 +31,11 @@ _registering = threading.Lock()
 
 def get_library_path() -> str:
     """The library to give to `onnxruntime.register_execution_provider_library`."""
-    return str(in_ascii(Path(__file__).parent / ("bin/hipgpu.dll" if sys.platform == "win32" else "lib/libhipgpu.so")))
+    folder = Path(__file__).parent
+    if (folder.parent / "hatch_build.py").is_file():
+        # In a clone, the package has no library of its own.
+        folder = Path(os.environ.get("HIP_EP_INSTALL_DIR", folder.parents[2] / "install")).absolute()
+    return str(in_ascii(folder / ("bin/hipgpu.dll" if sys.platform == "win32" else "lib/libhipgpu.so")))
 
 
 def get_ep_name() -> str:
@@ -109,10 +113,10 @@ def create_session(
 def genai_config(folder: str | os.PathLike[str], **provider_options: object) -> "og.Config":
     """A config for `onnxruntime_genai.Model` that runs the folder on the GPU, whatever providers the folder names.
 
-    Its cache lies in host memory, and is copied at every step. With no GPU it raises an error.
+    Its cache lies in host memory, where the GPU uses it. With no GPU it raises an error.
     """
     import onnxruntime_genai as og
 
     from onnxruntime_ep_hip import _genai
 
-    return _genai.on_gpu(og.Config(os.fspath(folder)), provider_options)
+    return _genai.on_gpu(og.Config(_genai.adapted(os.fspath(folder), provider_options)), provider_options)

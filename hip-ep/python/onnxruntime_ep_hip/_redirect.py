@@ -86,6 +86,12 @@ def _redirect_sessions(ort: ModuleType) -> None:
 
 def _redirect_genai(og: ModuleType) -> None:
     create: Callable[..., None] = og.Model.__init__
+    read: Callable[..., None] = og.Config.__init__
+
+    def read_for_gpu(self: Any, folder: Any) -> None:
+        from onnxruntime_ep_hip import _genai
+
+        read(self, _genai.adapted(folder, _DEFAULTS | _options) if isinstance(folder, str) else folder)
 
     def create_on_gpu(self: Any, config: Any) -> None:
         from onnxruntime_ep_hip import _genai
@@ -93,4 +99,4 @@ def _redirect_genai(og: ModuleType) -> None:
         config = config if isinstance(config, og.Config) else og.Config(config)
         create(self, _genai.on_gpu(config, _DEFAULTS | _options))
 
-    og.Model.__init__ = create_on_gpu
+    og.Config.__init__, og.Model.__init__ = read_for_gpu, create_on_gpu

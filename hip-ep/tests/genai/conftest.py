@@ -13,8 +13,13 @@ def unchecked(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 @pytest.fixture
-def amdgpu(monkeypatch: pytest.MonkeyPatch) -> None:
-    """Points onnxruntime-genai at the provider, which logs each run."""
-    monkeypatch.setenv("AMDGPU_EP_PATH", str(provider_library()))
+def strict(monkeypatch: pytest.MonkeyPatch) -> None:
+    """The provider may leave no node to the CPU, and logs each run."""
     monkeypatch.setenv("HIPDNN_EP_STRICT", "1")
     monkeypatch.setenv("HIPDNN_EP_DEBUG", "1")
+
+
+@pytest.fixture
+def amdgpu(monkeypatch: pytest.MonkeyPatch, strict: None) -> None:
+    """Points onnxruntime-genai's AMDGPU route at the provider."""
+    monkeypatch.setenv("AMDGPU_EP_PATH", str(provider_library()))

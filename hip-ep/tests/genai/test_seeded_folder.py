@@ -1,38 +1,19 @@
 """A small seeded decoder through the stock onnxruntime-genai, which needs no download."""
 
-import json
-
 import numpy as np
 import onnxruntime_genai as og
 
 from harness import cpu_session, relative_l2
+from harness.genai import write_folder
 from harness.runs import ONE_REPLAY, logged_runs
-from models.decoders import SHAPES, write
+from models.decoders import SHAPES
 from models.decoders.context import empty_states
 
 STEPS = 8
 
 
-def write_folder(shape, folder):
-    write(shape, folder / "model.onnx")
-    decoder = {
-        "filename": "model.onnx",
-        "session_options": {"provider_options": [{"AMDGPU": {"profile": "hip"}}]},
-        "head_size": shape.head_size,
-        "hidden_size": shape.hidden,
-        "num_attention_heads": shape.heads,
-        "num_hidden_layers": shape.layers,
-        "num_key_value_heads": shape.key_heads,
-    }
-    model = {"type": "llama", "context_length": shape.positions, "vocab_size": shape.vocabulary, "decoder": decoder}
-    model |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
-    config = {"model": model, "search": {"past_present_share_buffer": True}}
-    (folder / "genai_config.json").write_text(json.dumps(config))
-    return str(folder)
-
-
 def test_steps_match_the_cpu_and_replay(tmp_path, capfd, amdgpu, unchecked):
-    model = og.Model(write_folder(SHAPES["llama-3.1-8b"].small(), tmp_path))
+    model = og.Model(str(write_folder(SHAPES["llama-3.1-8b"].small(), tmp_path)))
     parameters = og.GeneratorParams(model)
     parameters.set_search_options(max_length=32)
     generator = og.Generator(model, parameters)

@@ -7,14 +7,15 @@ import sys
 import textwrap
 from pathlib import Path
 
-from harness.install import INSTALL
+from harness.install import INSTALL, ROOT
 
 PRELUDE = "import numpy as np, onnxruntime as ort\nfrom harness import *\nfrom harness.samples import *\n"
 
 
 def run_python(code: str, status: int = 0, **variables: object) -> subprocess.CompletedProcess[str]:
     """Runs `code` with the harness imported, and checks its exit status. A variable that is `None` is unset."""
-    merged = {**os.environ, "PYTHONPATH": Path(__file__).parents[1], **variables}
+    folders = os.pathsep.join(str(ROOT / folder) for folder in ("hip-ep/tests", "hip-ep/python", "."))
+    merged = {**os.environ, "PYTHONPATH": folders, **variables}
     environment = {key: str(value) for key, value in merged.items() if value is not None}
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

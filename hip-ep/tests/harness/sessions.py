@@ -22,7 +22,9 @@ Model = Graph | onnx.ModelProto | Path
 @functools.cache
 def provider_device() -> Any:
     """Registers the provider, once in each process, on the device that HIP_EP_DEVICE names."""
-    ort.register_execution_provider_library(NAME, str(provider_library()))
+    # The Python package may have.
+    if not any(device.ep_name == NAME for device in ort.get_ep_devices()):
+        ort.register_execution_provider_library(NAME, str(provider_library()))
     devices = [device for device in ort.get_ep_devices() if device.ep_name == NAME]
     assert devices, f"the provider offers no device with HIP_EP_DEVICE={os.environ.get('HIP_EP_DEVICE')}"
     return devices[0]
