@@ -371,13 +371,16 @@ named_enum! {
         Select = "select",
         /// The same, but a scatter that works in place on this leaves operand 1 as it is.
         SelectOrKeep = "select_or_keep",
+        /// `round(operand 0 / operand 1) + operand 2`, clamped to the bytes of the result. The first two are `float32`,
+        /// and NaN gives the lowest.
+        Quantize = "quantize",
     }
 }
 
 impl ScalarOp {
     pub fn arity(self) -> usize {
         match self {
-            Self::Select | Self::SelectOrKeep => 3,
+            Self::Select | Self::SelectOrKeep | Self::Quantize => 3,
             _ if self >= Self::Add => 2,
             _ => 1,
         }

@@ -268,6 +268,7 @@ fn map(op: ScalarOp, inputs: &[&TensorType], result: &TensorType) -> Outcome {
         ScalarOp::Cast => true,
         ScalarOp::Narrow | ScalarOp::Demote => first == DType::F32 && to.is_half(),
         ScalarOp::Select | ScalarOp::SelectOrKeep => first == DType::Bool && all_are(&inputs[1..], to),
+        ScalarOp::Quantize => all_are(&inputs[..2], DType::F32) && to.is_byte() && inputs[2].dtype == to,
         ScalarOp::Not | ScalarOp::And | ScalarOp::Or | ScalarOp::Xor => !to.is_float() && all_are(inputs, to),
         ScalarOp::ShiftLeft | ScalarOp::ShiftRight => to.is_integer() && all_are(inputs, to),
         _ if op.is_comparison() => to == DType::Bool && all_are(inputs, first),

@@ -52,6 +52,8 @@ pub struct Hardware {
 pub struct MatrixCores {
     /// The side of the blocks that they multiply.
     pub block: i64,
+    /// The fewest rows of an operand that take fewer registers than a whole block's; else those of a block.
+    pub least_rows: i64,
     pub dtypes: &'static [DType],
     /// Of one compute unit.
     pub flops_per_cycle: i64,
@@ -79,7 +81,13 @@ impl Target {
                 registers_per_compute_unit: (SIMDS_PER_COMPUTE_UNIT * 32 * chip.registers).into(),
                 registers_per_thread: 256,
                 needs_register_caps: false,
-                matrix: MatrixCores { block: 16, dtypes: MATRIX_TYPES, flops_per_cycle, warpgroups: false },
+                matrix: MatrixCores {
+                    block: 16,
+                    least_rows: 16,
+                    dtypes: MATRIX_TYPES,
+                    flops_per_cycle,
+                    warpgroups: false,
+                },
                 async_copies: false,
                 overlapping_launches: false,
                 has_watchdog: true,
@@ -107,6 +115,7 @@ impl Target {
             needs_register_caps: true,
             matrix: MatrixCores {
                 block: 16,
+                least_rows: 8,
                 dtypes: MATRIX_TYPES,
                 flops_per_cycle,
                 warpgroups: self.generation() == 90,

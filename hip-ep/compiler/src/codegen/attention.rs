@@ -57,11 +57,20 @@ fn call<'k, 'g>(
     for (name, operand, step) in [("fetch_q", 0, key_step), ("fetch_k", 1, key_step), ("fetch_v", 2, value_step)] {
         fetcher(&mut e, name, node.inputs[operand], step);
     }
-    for (name, operand) in [("bias", 3), ("first", 4), ("end", 5), ("sink", 6)] {
+    e.accessor("bias", node.inputs[3], problem.bias_vector);
+    for (name, operand) in [("first", 4), ("end", 5), ("sink", 6)] {
         e.accessor(name, node.inputs[operand], 1);
     }
     let number = |value: f32| literal(DType::F32, f64::from(value).into());
+    let biased = e.literal(node.inputs[3]).is_none_or(|bias| bias.to_f64() != 0.0);
+    // Without a bias, scores are compared as they are, and their scale joins the factor of the exponential.
+    let is_bare = problem.dtype.is_half() && !biased && softcap == 0.0 && (1e-6..1e6).contains(&scale);
+    let unit = match problem.dtype.is_half() {
+        true => format!("{}, ", number(if is_bare { scale } else { 1.0 })),
+        false => String::new(),
+    };
     let logit = match softcap {
+        _ if is_bare => "score".to_owned(),
         0.0 => format!("score * {}", number(scale)),
         _ => format!("op_tanh(score * {}) * {}", number(scale / softcap), number(softcap)),
     };
@@ -76,10 +85,13 @@ fn call<'k, 'g>(
     let ty = storage_type(problem.dtype);
     let given =
         json!({ "element": ty, "head_dim": head_dim, "value_dim": value_dim, "ranged": ranged, "zero_nan": zero_nan });
-    e.declare_config("AttentionConfig", &[given, config, layout]);
+    e.declare_config(
+        "AttentionConfig",
+        &[given, json!({ "biased": biased, "bias_vector": problem.bias_vector }), config, layout],
+    );
     let sizes =
         [&problem.groups, &problem.splits, &problem.queries, &problem.keys].map(|size| e.index(size)).join(", ");
     e.line(format!("attend<AttentionConfig, Index>({sizes},"));
-    e.line("    fetch_q, fetch_k, fetch_v, logit, bias, first, end, sink, finish, finish_row);");
+    e.line(format!("    fetch_q, fetch_k, fetch_v, {unit}logit, bias, first, end, sink, finish, finish_row);"));
     e
 }

@@ -3,11 +3,11 @@
 //! How a kernel meets memory shows only once its indices are composed. So parts of it are walked by an emitter whose
 //! text is thrown away, and whose record of loads and stores is kept.
 
-use hip_ep_ir::{Atom, Expr, KernelKind, Node, Op, ValueId};
+use hip_ep_ir::{Expr, KernelKind, Node, Op};
 
 use super::emitter::{Access, Emitter};
 use super::tile::{accumulated, fetcher, finisher};
-use super::{Fused, divisible, pointwise, rows};
+use super::{Fused, divisible, patch, pointwise, rows};
 use crate::plan::Work;
 use crate::plan::attention::Attention;
 use crate::plan::gemm::{Gemm, Operand, Quantized};
@@ -104,7 +104,7 @@ fn epilogue(fused: &Fused<'_>, node: &Node, widest: i64) -> (i64, Work) {
 pub fn gemm(fused: &Fused<'_>, node: &Node) -> Gemm {
     let (space, a, ways) = (&fused.kernel.space, fused.ty(node.inputs[0]), node.outputs.len() as i64);
     let block_k = PROBED_ROW_BYTES * 8 / i64::from(a.dtype.bits());
-    let operand = |position: usize| fetcher(&mut Emitter::new(fused), "", node.inputs[position], block_k);
+    let operand = |position: usize| fetcher(&mut Emitter::for_product(fused), "", node.inputs[position], block_k);
     let (quantized, (vector, epilogue)) = (quantized(fused, node), epilogue(fused, node, fused.widest_vector()));
     Gemm {
         dtype: a.dtype,
@@ -116,31 +116,12 @@ pub fn gemm(fused: &Fused<'_>, node: &Node) -> Gemm {
         a: operand(0),
         b: if quantized.is_some() { Operand::default() } else { operand(1) },
         b_constant: fused.is_constant(&node.inputs[1..]),
-        window: window(fused, node.inputs[0]),
+        window: patch::window(fused, node.inputs[0]).1,
+        sliding: patch::sliding(fused, node),
         quantized,
         ways,
         vector,
         epilogue,
-    }
-}
-
-/// The size and stride of each axis along which `value` is a sliding window: one whose index adds two coordinates.
-fn window(fused: &Fused<'_>, value: ValueId) -> Vec<[i64; 2]> {
-    let slide = |index: &Expr| {
-        let steps = index.terms().iter().filter_map(|term| match &term.factors[..] {
-            [Atom::Var { extent, .. }] => Some((extent, term.coefficient)),
-            _ => None,
-        });
-        let [(_, stride), (taps, _)] = steps.collect::<Vec<_>>()[..] else { return None };
-        Some([taps.as_const()?, stride])
-    };
-    match fused.definitions.get(&value).map(|node| (&node.op, &node.inputs)) {
-        Some((Op::Reshape | Op::Transpose(_) | Op::Refine, inputs)) => window(fused, inputs[0]),
-        Some((Op::View(index), _)) if index.len() > 3 || fused.ty(value).rank() > 3 => {
-            index.iter().filter_map(slide).collect()
-        }
-        Some((Op::Join(pieces), _)) => pieces[0].index.iter().filter_map(slide).collect(),
-        _ => Vec::new(),
     }
 }
 
@@ -183,6 +164,7 @@ pub fn absorb(fused: &Fused<'_>, producer: &Fused<'_>) -> Option<Absorb> {
 pub fn attention(fused: &Fused<'_>, node: &Node) -> Attention {
     let (space, q, v) = (&fused.kernel.space, fused.ty(node.inputs[0]), fused.ty(node.inputs[2]));
     let varies = |position: usize| Emitter::new(fused).literal(node.inputs[position]).is_none();
+    let starts_at_zero = Emitter::new(fused).literal(node.inputs[4]).is_some_and(|first| first.to_i64() <= 0);
     let (vector, epilogue) = epilogue(fused, node, 8);
     Attention {
         dtype: q.dtype,
@@ -194,6 +176,7 @@ pub fn attention(fused: &Fused<'_>, node: &Node) -> Attention {
         value_dim: v.shape[2].eval(&[]),
         ranged: varies(4) || varies(5),
         biased: varies(3),
+        bias_vector: if q.dtype.is_half() && starts_at_zero && divisible(&v.shape[1], 4) { 4 } else { 1 },
         vector,
         epilogue,
     }

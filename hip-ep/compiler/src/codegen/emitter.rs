@@ -9,6 +9,7 @@ use hip_ep_ir::{DType, Expr, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::Fused;
+use super::lookups::Lookups;
 use super::scalar::compute_type;
 use super::sharing::{MARK, Number};
 
@@ -57,6 +58,7 @@ pub struct Emitter<'k, 'g> {
     /// Upper bounds on intermediate indices.
     pub(super) magnitudes: BTreeSet<Expr>,
     pub(super) faults: bool,
+    pub(super) lookups: Lookups,
     pub accesses: Vec<Access>,
     /// How many values it has computed or loaded.
     pub(super) values: usize,
@@ -81,6 +83,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             numbers: Vec::new(),
             magnitudes: BTreeSet::new(),
             faults: false,
+            lookups: Lookups::default(),
             accesses: Vec::new(),
             values: 0,
             callee: None,

@@ -4,6 +4,7 @@ use hip_ep_ir::{Expr, Node};
 use serde_json::json;
 
 use super::emitter::Emitter;
+use super::gemm::given;
 use super::scalar::storage_type;
 use super::source::{Frame, Generated};
 use super::tile::finisher;
@@ -16,7 +17,7 @@ use crate::plan::tile::CHUNK_BYTES;
 pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &GemvConfig) -> Generated {
     let (layout, q) = (problem.gemv_layout(fused.hardware(), c), problem.quantized.expect("the weights are quantised"));
     let (ty, width) = (storage_type(problem.dtype), CHUNK_BYTES / problem.element_bytes());
-    let mut e = Emitter::new(fused);
+    let mut e = Emitter::for_product(fused);
     match (fused.absorbed.filter(|_| c.block_m == 1), layout.staged_chunks) {
         (Some(producer), _) => {
             let row = describe::rows(producer);
@@ -50,10 +51,10 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &GemvConfig) -> G
     }
     finisher(&mut e, node, problem.ways);
 
-    let given = json!({ "element": ty, "bits": q.bits, "ways": problem.ways, "b_constant": problem.b_constant });
-    e.declare_config("GemvConfig", &[given, json!(c), json!(layout)]);
+    let given = given(&mut e, node, problem);
+    e.declare_config("GemvConfig", &[given, json!({ "bits": q.bits, "ways": problem.ways }), json!(c), json!(layout)]);
     let sizes = [&problem.groups, &problem.m].map(|size| e.index(size)).join(", ");
-    e.line(format!("gemv<GemvConfig, Index>({sizes}, prepare, activations, words, scale, zero, finish);"));
+    e.line(format!("gemv<GemvConfig, Index>({sizes}, enter, prepare, activations, words, scale, zero, finish);"));
     let frame =
         Frame::new(format!("gemv_{ty}_{}", c.block_m), layout.threads, problem.workgroups(c.block_m, c.block_n));
     e.finish(Frame {

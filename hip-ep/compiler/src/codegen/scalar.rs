@@ -59,6 +59,7 @@ pub fn apply(op: ScalarOp, arguments: &[&str], from: DType, to: DType) -> String
         ScalarOp::Bitcast if from.is_minifloat() || to.is_minifloat() => format!("({ty}){a}"),
         ScalarOp::Bitcast => format!("widen(bits_as<{}>(narrow<{}>({a})))", storage_type(to), storage_type(from)),
         ScalarOp::Select | ScalarOp::SelectOrKeep => format!("{a} ? {} : {b}", arguments[1]),
+        ScalarOp::Quantize => format!("quantize<{ty}>({})", arguments.join(", ")),
         ScalarOp::Not if to == DType::Bool => format!("!{a}"),
         ScalarOp::Not => format!("({ty})~{a}"),
         ScalarOp::And => infix("&"),

@@ -60,12 +60,12 @@ pub fn fetcher(e: &mut Emitter<'_, '_>, name: &str, operand: ValueId, block_k: i
     e.braces(&format!("auto {name} = [&](Index g, Index row, Index step, Index chunk) LAMBDA"), ";", |e| {
         let (g, row) = (e.variable("g", &ty.shape[0]), e.variable("row", &ty.shape[1]));
         let (step, chunk) = (e.variable("step", ty.shape[2].div_ceil(block_k)), e.variable("chunk", block_k / width));
-        let shared = g.vars() | step.vars();
+        let shared = shared_variables(e);
         let first = [g, row.clone(), step * block_k + chunk * width];
-        let is_whole = |e: &mut Emitter<'_, '_>, parts: i64| {
+        let has_runs = |e: &mut Emitter<'_, '_>, parts: i64| {
             e.scope(|e| runs(e, operand, &first, parts).is_some_and(|runs| parts == 1 || runs.len() == 1))
         };
-        match [1, 2, 4].into_iter().find(|&parts| parts < width && is_whole(e, parts)) {
+        match [1, 2, 4].into_iter().find(|&parts| parts < width && has_runs(e, parts)) {
             Some(1) => return Operand { fetch: whole(e, operand, &first, shared), across: false },
             Some(parts) => {
                 in_parts(e, operand, &first, parts);
@@ -84,6 +84,32 @@ pub fn fetcher(e: &mut Emitter<'_, '_>, name: &str, operand: ValueId, block_k: i
         let follow = |variable: &Expr| e.accesses[earlier..].iter().any(|access: &Access| access.follows(variable));
         Operand { fetch: Fetch::Computed, across: follow(&row) && !follow(&element) }
     })
+}
+
+/// Whether the chunk at `first` lies in memory as it is.
+pub fn is_whole(e: &mut Emitter<'_, '_>, operand: ValueId, first: &[Expr; 3]) -> bool {
+    e.scope(|e| runs(e, operand, first, 1).is_some())
+}
+
+/// Writes a function of these parameters, with their extents, that gives the address of the chunk at `first` of them.
+pub fn chunk_fetcher(
+    e: &mut Emitter<'_, '_>,
+    name: &str,
+    operand: ValueId,
+    parameters: &[(&str, Expr)],
+    first: impl FnOnce(&[Expr]) -> [Expr; 3],
+) {
+    let list: Vec<String> = parameters.iter().map(|(name, _)| format!("Index {name}")).collect();
+    e.braces(&format!("auto {name} = [&]({}) LAMBDA", list.join(", ")), ";", |e| {
+        let at: Vec<Expr> = parameters.iter().map(|(name, extent)| e.variable(*name, extent)).collect();
+        whole(e, operand, &first(&at), shared_variables(e));
+    });
+}
+
+/// Those that are the same for all threads.
+fn shared_variables(e: &Emitter<'_, '_>) -> u64 {
+    let is_shared = |name: &str| ["g", "image", "step"].contains(&name) || name.starts_with("looked_up");
+    e.variables.iter().enumerate().map(|(id, name)| u64::from(is_shared(name)) << id).sum()
 }
 
 /// Neighbouring elements of a chunk that one load brings, where `condition` is the first that holds.

@@ -16,6 +16,7 @@ pub struct Arm {
 }
 
 /// A value that is only ever loaded, or padding.
+#[derive(PartialEq)]
 pub struct Location {
     pub operand: usize,
     pub address: Expr,
@@ -82,7 +83,10 @@ impl Emitter<'_, '_> {
                 let arms = arms(node, pieces, at);
                 self.load_padded(&arms).unwrap_or_else(|| self.choose(dtype, arms))
             }
-            Op::Gather { index, limits } => self.gather(node, index, limits, at),
+            Op::Gather { index, limits } => match self.looked_up(node, at) {
+                Some(at) => self.value(node.inputs[0], &at),
+                None => self.gather(node, index, limits, at),
+            },
             _ => self.value(node.inputs[0], &self.through(node, at)),
         }
     }
@@ -130,11 +134,16 @@ impl Emitter<'_, '_> {
             }
             result
         };
-        if arms.iter().any(|(condition, _)| self.varies(condition)) {
-            self.per_element(dtype, branch)
-        } else {
-            branch(self)
-        }
+        let varies = arms.iter().any(|(condition, _)| self.varies(condition));
+        self.conditionally(|e| if varies { e.per_element(dtype, branch) } else { branch(e) })
+    }
+
+    /// For what only some elements need, so that none of its indices is looked up ahead.
+    fn conditionally<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
+        let was_open = std::mem::take(&mut self.lookups.is_open);
+        let result = body(self);
+        self.lookups.is_open = was_open;
+        result
     }
 
     /// A reduction's vector that is loaded or is padding, without a branch, so that several such loads can be in flight.
@@ -200,23 +209,28 @@ impl Emitter<'_, '_> {
     }
 
     /// Where a value lies in memory, if computing it takes no more than views and padding.
-    pub fn locate(&self, value: ValueId, at: &[Expr]) -> Option<Location> {
+    pub fn locate(&mut self, value: ValueId, at: &[Expr]) -> Option<Location> {
         let [(_, only)] = <[_; 1]>::try_from(self.locate_parts(value, at)?).ok()?;
         Some(only)
     }
 
     /// The same for one that may also be joined from parts. It lies in the first whose condition holds.
-    pub fn locate_parts(&self, value: ValueId, at: &[Expr]) -> Option<Vec<(Expr, Location)>> {
+    pub fn locate_parts(&mut self, value: ValueId, at: &[Expr]) -> Option<Vec<(Expr, Location)>> {
         if let Some(operand) = self.fused.operand(value) {
             let address = self.fused.kernel.layouts[operand].at(at);
             return Some(vec![(1.into(), Location { operand, address, present: 1.into(), fill: None })]);
         }
         let node = self.fused.definitions[&value];
+        if let Some(at) = self.looked_up(node, at) {
+            return self.locate_parts(node.inputs[0], &at);
+        }
         let Op::Join(pieces) = &node.op else {
             return is_view(&node.op).then(|| self.locate_parts(node.inputs[0], &self.through(node, at)))?;
         };
         let mut arms = arms(node, pieces, at);
-        let inside = |arm: &Arm| arm.source.as_ref().and_then(|(value, at)| self.locate_parts(*value, at));
+        let inside = |e: &mut Self, arm: &Arm| {
+            arm.source.as_ref().and_then(|(value, at)| e.conditionally(|e| e.locate_parts(*value, at)))
+        };
         if let ([first, _], [_, padding]) = (&arms[..], &pieces[..]) {
             let is_zero = self.literal(node.inputs[1]).is_some_and(|fill| fill.to_f64().to_bits() == 0);
             let is_byte = self.fused.ty(value).dtype.is_byte() && padding.index.iter().all(|at| at.vars() == 0);
@@ -228,13 +242,13 @@ impl Emitter<'_, '_> {
                 })
             };
             if is_zero || is_byte {
-                return inside(first)?.into_iter().map(padded).collect();
+                return inside(self, first)?.into_iter().map(padded).collect();
             }
         }
         arms.last_mut()?.condition = 1.into();
         let mut parts = Vec::new();
         for arm in &arms {
-            parts.extend(inside(arm)?.into_iter().map(|(when, location)| (when.and(&arm.condition), location)));
+            parts.extend(inside(self, arm)?.into_iter().map(|(when, location)| (when.and(&arm.condition), location)));
         }
         Some(crate::plan::reachable(parts))
     }

@@ -410,7 +410,7 @@ fn cost(op: &Op) -> u32 {
     match op {
         Op::Map(op) if op.is_conversion() => 0,
         Op::Map(ScalarOp::Floor | ScalarOp::Ceil | ScalarOp::Round) => 1,
-        Op::Map(ScalarOp::Div | ScalarOp::Rem | ScalarOp::Pow) => 20,
+        Op::Map(ScalarOp::Div | ScalarOp::Rem | ScalarOp::Pow | ScalarOp::Quantize) => 20,
         Op::Map(op) if op.is_float_function() => 20,
         Op::Map(_) => 1,
         Op::Gather { .. } => 3,

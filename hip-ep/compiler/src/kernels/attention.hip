@@ -1,92 +1,121 @@
 
-// Softmax attention that never stores its scores. A workgroup takes BLOCK_M queries, sixteen to a wave, and walks over
+// Softmax attention that never stores its scores. A workgroup takes BLOCK_M queries, WAVE_M to a wave, and walks over
 // their keys BLOCK_N at a time, rescaling what it has summed whenever a query's largest logit has grown much.
 // `plan/attention.rs` describes the config C.
 
 template <typename C> struct AttentionEngine {
   typedef float Acc;
   typedef typename C::Element T;
-  // A wave's blocks of 16 keys, and of 16 columns of the output.
-  static constexpr int BLOCKS = C::BLOCK_N / 16, VALUE_BLOCKS = (C::VALUE_DIM + 15) / 16;
+  // A wave's blocks of 16 queries, of 16 keys, and of 16 columns of the output.
+  static constexpr int TILES = C::WAVE_M / 16, BLOCKS = C::BLOCK_N / 16, VALUE_BLOCKS = (C::VALUE_DIM + 15) / 16;
+  static constexpr int QUERIES = TILES * OWN_QUERIES;
 
   // A logit may pass `largest` by this much. Its weight then still fits a half, and rescaling is rare.
   static constexpr float SLACK = 4.0f;
 
-  Accumulator output[VALUE_BLOCKS] = {};
-  float largest[OWN_QUERIES], total[OWN_QUERIES];
+  // Logits are kept in multiples of this.
+  const float unit;
+  Accumulator output[TILES][VALUE_BLOCKS] = {};
+  float largest[QUERIES], total[QUERIES];
   const u32 wave = thread_id() / WAVE_SIZE;
 
   DEVICE static float minus_infinity() { return bits_as<float>(0xff800000u); }
-  DEVICE static float power(float x) { return fast_exp2(x * 1.44269504f); }
+  DEVICE static int slot_of(int tile, int element) { return tile * OWN_QUERIES + query_slot(element); }
+  DEVICE u32 query(int slot) const {
+    return C::WAVE_M * wave + slot / OWN_QUERIES * 16 + own_query(slot % OWN_QUERIES);
+  }
+  DEVICE float power(float x) const { return fast_exp2(x * (unit * 1.44269504f)); }
 
-  // `adjust` turns the score of a query slot and a key of the tile into its logit. It is told if the tile is `whole`,
-  // with no key that is hidden from this thread's queries.
+  template <typename Change> DEVICE void change_output(Change change) {
+    UNROLL for (int i = 0; i < TILES; ++i) UNROLL for (int j = 0; j < VALUE_BLOCKS; ++j) UNROLLED(8) {
+      set_acc(output[i][j], e, change(slot_of(i, e), acc_at(output[i][j], e)));
+    }
+  }
+
+  // `adjust` turns the scores of a query slot and four neighbouring keys of the tile into logits. It is told if the
+  // tile is `whole`, with no key that is hidden from this thread's queries.
   template <typename Adjust> DEVICE void step(const char* q, const char* k, const char* v, bool whole, Adjust adjust) {
-    Accumulator scores[BLOCKS] = {};
+    Accumulator scores[TILES][BLOCKS] = {};
     UNROLL for (int chunk = 0; chunk < (C::HEAD_DIM + 15) / 16 * 2; chunk += 2) {
-      const Fragment queries = load_a<C::Q::ROW_BYTES>(q, 16 * wave, chunk);
-      UNROLLED(BLOCKS) multiply_block<T>(queries, load_b<C::K::ROW_BYTES>(k, 16 * e, chunk), scores[e]);
+      Fragment queries[TILES];
+      UNROLLED(TILES) queries[e] = load_a<C::Q::ROW_BYTES>(q, C::WAVE_M * wave + 16 * e, chunk);
+      UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        const Fragment keys = load_b<C::K::ROW_BYTES>(k, 16 * block, chunk);
+        UNROLLED(TILES) multiply_block<T>(queries[e], keys, scores[e][block]);
+      }
     }
 
-    float peak[OWN_QUERIES];
-    UNROLLED(OWN_QUERIES) peak[e] = largest[e];
     auto adjust_all = [&](bool whole) LAMBDA {
-      UNROLL for (int block = 0; block < BLOCKS; ++block) UNROLLED(8) {
-        set_acc(scores[block], e, adjust(query_slot(e), 16 * block + block_column(e), acc_at(scores[block], e), whole));
+      UNROLL for (int at = 0; at < TILES * BLOCKS * 2; ++at) {
+        const int tile = at / 2 % TILES, block = at / 2 / TILES, quad = at % 2;
+        float four[4];
+        UNROLLED(4) four[e] = acc_at(scores[tile][block], quad_element(quad, e));
+        adjust(slot_of(tile, quad_element(quad, 0)), 16 * block + quad_key(quad), four, whole);
+        UNROLLED(4) set_acc(scores[tile][block], quad_element(quad, e), four[e]);
       }
     };
     if (whole) adjust_all(true);
     else adjust_all(false);
-    UNROLL for (int block = 0; block < BLOCKS; ++block) UNROLLED(8) {
-      peak[query_slot(e)] = larger_number(peak[query_slot(e)], acc_at(scores[block], e));
+    float peak[QUERIES];
+    UNROLLED(QUERIES) peak[e] = largest[e];
+    UNROLL for (int i = 0; i < TILES; ++i) UNROLL for (int block = 0; block < BLOCKS; ++block) UNROLLED(8) {
+      peak[slot_of(i, e)] = larger_number(peak[slot_of(i, e)], acc_at(scores[i][block], e));
     }
-    bool has_grown = false;
-    UNROLLED(OWN_QUERIES) {
+    auto has_grown = [&](int slot) LAMBDA { return peak[slot] - largest[slot] > SLACK / unit; };
+    bool any = false;
+    UNROLLED(QUERIES) {
       peak[e] = fold_query(peak[e], [&](float a, float b) { return larger_number(a, b); });
-      has_grown |= peak[e] - largest[e] > SLACK;
+      any |= has_grown(e);
     }
-    if (has_grown) {
-      float shrink[OWN_QUERIES];
-      UNROLLED(OWN_QUERIES) {
-        shrink[e] = peak[e] - largest[e] > SLACK ? power(largest[e] - peak[e]) : 1.0f;
-        largest[e] = peak[e] - largest[e] > SLACK ? peak[e] : largest[e];
+    if (any) {
+      float shrink[QUERIES];
+      UNROLLED(QUERIES) {
+        shrink[e] = has_grown(e) ? power(largest[e] - peak[e]) : 1.0f;
+        largest[e] = has_grown(e) ? peak[e] : largest[e];
         total[e] *= shrink[e];
       }
-      UNROLL for (int j = 0; j < VALUE_BLOCKS; ++j) UNROLLED(8)
-          set_acc(output[j], e, acc_at(output[j], e) * shrink[query_slot(e)]);
+      change_output([&](int slot, float sum) LAMBDA { return sum * shrink[slot]; });
     }
     // While every key so far is hidden, the weights must come out as zeros.
-    UNROLLED(OWN_QUERIES) peak[e] = largest[e] == minus_infinity() ? 0.0f : largest[e];
+    UNROLLED(QUERIES) peak[e] = largest[e] == minus_infinity() ? 0.0f : largest[e];
 
     UNROLL for (int block = 0; block < BLOCKS; ++block) {
-      UNROLLED(8) {
-        const float weight = power(acc_at(scores[block], e) - peak[query_slot(e)]);
-        set_acc(scores[block], e, weight);
-        total[query_slot(e)] += weight;
+      Fragment weights[TILES];
+      UNROLL for (int i = 0; i < TILES; ++i) {
+        UNROLLED(8) {
+          const float weight = power(acc_at(scores[i][block], e) - peak[slot_of(i, e)]);
+          set_acc(scores[i][block], e, weight);
+          total[slot_of(i, e)] += weight;
+        }
+        weights[i] = as_operand<T>(scores[i][block]);
       }
-      const Fragment weights = as_operand<T>(scores[block]);
-      UNROLLED(VALUE_BLOCKS) multiply_block<T>(weights, load_values<typename C::V>(v, 16 * block, 16 * e), output[e]);
+      UNROLL for (int j = 0; j < VALUE_BLOCKS; ++j) {
+        const Fragment values = load_values<typename C::V>(v, 16 * block, 16 * j);
+        UNROLLED(TILES) multiply_block<T>(weights[e], values, output[e][j]);
+      }
     }
-    UNROLLED(VALUE_BLOCKS) settle(output[e]);
+    UNROLLED(TILES* VALUE_BLOCKS) settle(output[e / VALUE_BLOCKS][e % VALUE_BLOCKS]);
   }
 
   DEVICE void write_pass(int pass, float* out) {
-    if (16 * wave / C::Epilogue::ROWS != pass) return;
-    UNROLL for (int j = 0; j < VALUE_BLOCKS; ++j) UNROLLED(8) {
-      out[(16 * wave % C::Epilogue::ROWS + own_query(query_slot(e))) * C::Epilogue::PITCH + 16 * j + block_column(e)] =
-          acc_at(output[j], e);
+    if (C::WAVE_M * wave / C::Epilogue::ROWS != pass) return;
+    UNROLL for (int i = 0; i < TILES; ++i) UNROLL for (int j = 0; j < VALUE_BLOCKS; ++j) UNROLLED(8) {
+      out[query(slot_of(i, e)) % C::Epilogue::ROWS * C::Epilogue::PITCH + 16 * j + block_column(e)] =
+          acc_at(output[i][j], e);
     }
   }
 };
 
-// With RANGED, queries differ in the keys that they see.
+// With RANGED, queries differ in the keys that they see. A logit is `unit * (logit(score) + bias)`, and `bias` gives
+// BIAS_VECTOR neighbouring keys'.
 template <typename C, typename Index, typename FetchQ, typename FetchK, typename FetchV, typename Logit, typename Bias,
           typename First, typename End, typename Sink, typename Finish, typename FinishRow>
 DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fetch_q, FetchK fetch_k, FetchV fetch_v,
-                   Logit logit, Bias bias, First first_key, End end_key, Sink sink, Finish finish,
+                   float unit, Logit logit, Bias bias, First first_key, End end_key, Sink sink, Finish finish,
                    FinishRow finish_row) {
   typedef AttentionEngine<C> Engine;
   constexpr int BLOCK_M = C::BLOCK_M, BLOCK_N = C::BLOCK_N, STAGES = C::STAGES, V_OFFSET = C::Lds::V_OFFSET;
+  constexpr int QUERIES = Engine::QUERIES, BIAS_VECTOR = C::BIAS_VECTOR;
   SHARED_BYTES(lds, C::Lds::BYTES);
 
   // Later queries go first, since under a causal mask they take longest.
@@ -95,14 +124,14 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
   const Index result = workgroup_id() / tiles, g = quotient(result, splits), split = residue(result, splits);
   const Index first_row = (Index)(tiles - 1 - workgroup_id() % tiles) * BLOCK_M;
 
-  Engine engine;
-  Index row[OWN_QUERIES], first[OWN_QUERIES], end[OWN_QUERIES], low = keys, high = 0;
-  UNROLLED(OWN_QUERIES) {
-    row[e] = least<Index>(first_row + 16 * engine.wave + own_query(e), rows - 1);
+  Engine engine{unit};
+  Index row[QUERIES], first[QUERIES], end[QUERIES], low = keys, high = 0;
+  UNROLLED(QUERIES) {
+    row[e] = least<Index>(first_row + engine.query(e), rows - 1);
     first[e] = greatest<Index>(first_key(g, row[e]).at[0], 0);
     end[e] = least<Index>(end_key(g, row[e]).at[0], keys);
     if (first[e] < end[e]) low = least(low, first[e]), high = greatest(high, end[e]);
-    engine.largest[e] = split == 0 ? sink(g, row[e]).at[0] : Engine::minus_infinity();
+    engine.largest[e] = split == 0 ? sink(g, row[e]).at[0] * (1.0f / unit) : Engine::minus_infinity();
     engine.total[e] = leads_query() && engine.largest[e] != Engine::minus_infinity();
   }
   if constexpr (C::RANGED) {
@@ -111,7 +140,7 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
     high = fold_lanes<1, WAVE_SIZE, Index>(high, [&](Index a, Index b) { return greatest(a, b); });
     if (thread_id() % WAVE_SIZE == 0) bounds[2 * engine.wave] = low, bounds[2 * engine.wave + 1] = high;
     lds_barrier();
-    UNROLLED(BLOCK_M / 16) low = least(low, bounds[2 * e]), high = greatest(high, bounds[2 * e + 1]);
+    UNROLLED(BLOCK_M / C::WAVE_M) low = least(low, bounds[2 * e]), high = greatest(high, bounds[2 * e + 1]);
     lds_barrier();
   }
   const Index share =
@@ -121,10 +150,16 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
 
   // Keys past the last that any query sees repeat it: what lies there in a cache may be NaN, which no weight hides.
   Feed<typename C::Q, Index, FetchQ> q{fetch_q, g, first_row, rows - 1};
-  Feed<typename C::K, Index, FetchK> k{fetch_k, g, low, high - 1};
-  ValueFeed<typename C::V, Index, FetchV> v{{fetch_v, g, low, high - 1}};
+  // Keys lie in an order that gives each thread the scores of neighbouring ones.
+  Index next;
+  auto keys_of = [&](Index g, Index position, Index step, Index chunk)
+                     LAMBDA { return fetch_k(g, least<Index>(next + key_at(position), high - 1), step, chunk); };
+  auto values_of = [&](Index g, Index position, Index step, Index chunk)
+                       LAMBDA { return fetch_v(g, least<Index>(next + value_at(position), high - 1), step, chunk); };
+  Feed<typename C::K, Index, decltype(keys_of)> k{keys_of, g, 0, BLOCK_N - 1};
+  ValueFeed<typename C::V, Index, decltype(values_of)> v{{values_of, g, 0, BLOCK_N - 1}};
   auto start = [&](char* tile, Index key) LAMBDA {
-    k.first_row = v.first_row = key;
+    next = key;
     k.start(tile, 0), v.start(tile + V_OFFSET, 0);
     close_copies();
   };
@@ -141,17 +176,23 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
     lds_barrier();
     const bool more = base + BLOCK_N < high;
     if (C::PREFETCHES && more) start(lds + vacant, base + BLOCK_N);
-    if (first_row + 16 * engine.wave < rows) {
+    if (first_row + C::WAVE_M * engine.wave < rows) {
       // Seeing it grow step by step, the compiler would keep the address of each key's bias in a register.
       const Index tile_base = uniform(base);
       bool whole = true;
-      UNROLLED(OWN_QUERIES) whole &= base >= first[e] && base + BLOCK_N <= end[e];
-      engine.step(lds, lds + current, lds + current + V_OFFSET, whole,
-                  [&](int slot, u32 offset, float score, bool whole) LAMBDA {
-                    const Index key = tile_base + (Index)offset;
-                    const float value = logit(score) + bias(g, row[slot], whole ? key : least(key, high - 1)).at[0];
-                    return whole || (key >= first[slot] && key < end[slot]) ? value : Engine::minus_infinity();
-                  });
+      UNROLLED(QUERIES) whole &= base >= first[e] && base + BLOCK_N <= end[e];
+      auto adjust = [&](int slot, u32 offset, float (&scores)[4], bool whole) LAMBDA {
+        Pack<float, BIAS_VECTOR> biases;
+        UNROLLED(4) {
+          const Index key = tile_base + (Index)offset + e;
+          scores[e] = logit(scores[e]);
+          if (C::BIASED && e % BIAS_VECTOR == 0)
+            biases = bias(g, row[slot], quotient<Index>(whole ? key : least(key, high - 1), BIAS_VECTOR));
+          if (C::BIASED) scores[e] += biases.at[e % BIAS_VECTOR];
+          if (!whole && (key < first[slot] || key >= end[slot])) scores[e] = Engine::minus_infinity();
+        }
+      };
+      engine.step(lds, lds + current, lds + current + V_OFFSET, whole, adjust);
     }
     if (STAGES == 1 && more) lds_barrier();
     if (!C::PREFETCHES && more) start(lds + vacant, base + BLOCK_N);
@@ -160,18 +201,16 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
     current = vacant, vacant = used;
   }
 
-  float inverse[OWN_QUERIES];
-  bool blank[OWN_QUERIES];
-  UNROLLED(OWN_QUERIES) {
+  float inverse[QUERIES];
+  bool blank[QUERIES];
+  UNROLLED(QUERIES) {
     const float total = fold_query(engine.total[e], [&](float a, float b) { return a + b; });
     const bool keyless = greatest(first[e], low) >= least(end[e], high);
     blank[e] = keyless || (C::ZERO_NAN && !(total > 0.0f)) || (splits > 1 && total == 0.0f);
     inverse[e] = 1.0f / total;
-    if (leads_query() && first_row + 16 * engine.wave + own_query(e) < rows)
-      finish_row(result, row[e], engine.largest[e] + op_log(total));
+    if (leads_query() && first_row + engine.query(e) < rows)
+      finish_row(result, row[e], engine.largest[e] * unit + op_log(total));
   }
-  UNROLL for (int j = 0; j < Engine::VALUE_BLOCKS; ++j) UNROLLED(8) {
-    set_acc(engine.output[j], e, blank[query_slot(e)] ? 0.0f : acc_at(engine.output[j], e) * inverse[query_slot(e)]);
-  }
+  engine.change_output([&](int slot, float sum) LAMBDA { return blank[slot] ? 0.0f : sum * inverse[slot]; });
   epilogue<typename C::Epilogue, Index>(engine, lds, result, first_row, 0, rows, C::VALUE_DIM, finish);
 }

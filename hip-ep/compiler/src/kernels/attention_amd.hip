@@ -5,8 +5,17 @@
 constexpr int OWN_QUERIES = 1;
 DEVICE u32 own_query(int) { return thread_id() % 16; }
 DEVICE int query_slot(int) { return 0; }
-// The key of an element of scores, and the column of an element of the output.
+// The column of an element of the output.
 DEVICE u32 block_column(int element) { return acc_row(thread_id() % WAVE_SIZE, element); }
+// A thread's scores in a block are two quads, each of one query and of four neighbouring keys.
+DEVICE int quad_element(int quad, int at) { return 4 * quad + at; }
+DEVICE u32 quad_key(int quad) { return thread_id() % WAVE_SIZE / 16 * 8 + 4 * quad; }
+#if defined(__GFX12__)
+DEVICE u32 key_at(u32 position) { return position; }
+#else
+DEVICE u32 key_at(u32 position) { return position / 16 * 16 + position % 2 * 8 + position % 16 / 2; }
+#endif
+DEVICE u32 value_at(u32 position) { return position; }
 DEVICE bool leads_query() { return thread_id() % WAVE_SIZE < 16; }
 template <typename Fold> DEVICE float fold_query(float value, Fold fold) { return fold(value, exchange<16>(value)); }
 
@@ -21,32 +30,16 @@ DEVICE void set_acc(Accumulator& acc, int element, float value) { acc[element] =
 template <typename T> DEVICE Fragment as_operand(const Accumulator& weights) {
   Pack<T, 8> narrowed;
   UNROLLED(8) narrowed.at[e] = narrow<T>(weights[e]);
-  const Chunk own = bits_as<Chunk>(narrowed);
-#if defined(__GFX12__)
-  return {{own}};
-#else
-  Fragment both;
-  UNROLLED(4) {
-    const u32 other = exchange_word<16>(own[e]);
-    both.part[0][e] = leads_query() ? own[e] : other;
-    both.part[1][e] = leads_query() ? other : own[e];
-  }
-  return both;
-#endif
+  return from_halves(bits_as<Chunk>(narrowed));
 }
 
-// Values lie transposed in LDS, with their keys in the order that as_operand gives them.
+// Values lie transposed in LDS.
 template <typename Tile, typename Index, typename Fetch> struct ValueFeed : Feed<Tile, Index, Fetch> {
   static constexpr int KEYS = Tile::ROWS;
   static_assert(Tile::ACROSS && Tile::THREADS % KEYS == 0, "a thread keeps to one key");
 
   DEVICE void finish(char* tile) {
-    const u32 key = this->row(0);
-#if defined(__GFX12__)
-    const u32 position = key;
-#else
-    const u32 position = key / 16 * 16 + key % 2 * 8 + key % 16 / 2;
-#endif
+    const u32 position = this->row(0);
     UNROLL for (int turn = 0; turn < this->TURNS; ++turn) {
       const Pack<u16, 8> elements = bits_as<Pack<u16, 8>>(this->held[turn].present ? this->held[turn].bits : Chunk{});
       char* const rows = tile + this->chunk(turn) * 8 * 2 * KEYS + position % 8 * 2;

@@ -4,8 +4,15 @@
 constexpr int OWN_QUERIES = 2;
 DEVICE u32 own_query(int slot) { return thread_id() % WAVE_SIZE / 4 + 8 * slot; }
 DEVICE int query_slot(int element) { return element / 2 % 2; }
-// The key of an element of scores, and the column of an element of the output.
+// The column of an element of the output.
 DEVICE u32 block_column(int element) { return element / 4 * 8 + thread_id() % 4 * 2 + element % 2; }
+// A thread's scores in a block are two quads, each of one query and of four neighbouring keys.
+DEVICE int quad_element(int quad, int at) { return 2 * quad + at / 2 * 4 + at % 2; }
+DEVICE u32 quad_key(int) { return thread_id() % 4 * 4; }
+DEVICE u32 key_at(u32 position) {
+  return position / 16 * 16 + position % 8 / 2 * 4 + position / 8 % 2 * 2 + position % 2;
+}
+DEVICE u32 value_at(u32 position) { return key_at(position); }
 DEVICE bool leads_query() { return thread_id() % 4 == 0; }
 template <typename Fold> DEVICE float fold_query(float value, Fold fold) {
   return fold_lanes<1, 4, float>(value, fold);

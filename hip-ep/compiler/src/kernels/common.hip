@@ -124,6 +124,7 @@ MATH_FUNCTIONS(MATH_FUNCTION)
 MATH_FUNCTION_2(pow, pow)
 MATH_FUNCTION_2(rem, fmod)
 MATH_FUNCTION_2(larger, fmax)
+MATH_FUNCTION_2(smaller, fmin)
 
 // The sum hides erf's relative error near zero, so one formula serves everywhere. The polynomial is a minimax fit that
 // gives erfc(t) within 2e-8, and falls without end past t = 4.
@@ -135,6 +136,18 @@ DEVICE float erf_plus_one(float x) {
   UNROLLED(7) logarithm = op_fma(logarithm, t, FIT[e]);
   const float tail = fast_exp2(logarithm * t);
   return x < 0 ? tail : 2 - tail;
+}
+
+// Most of this depends on the scale alone. A product by its reciprocal, corrected once, rounds as the quotient does.
+// A power of two keeps every step in range, and adding 1.5 * 2^23 leaves an integer in the low bits.
+template <typename T> DEVICE T quantize(float x, float scale, T zero) {
+  constexpr int LOWEST = (T)-1 < 0 ? -128 : 0;
+  const float size = op_abs(scale), shift = size < 0x1p-60f ? 0x1p80f : size > 0x1p60f ? 0x1p-80f : 1.0f;
+  const float step = op_smaller(op_larger(size * shift, 0x1p-100f), 0x1p100f), reciprocal = 1.0f / step;
+  const float shifted = op_mul(x, scale < 0 ? -shift : shift);
+  const float held = op_smaller(op_larger(shifted, (LOWEST - zero) * step), (LOWEST + 255 - zero) * step);
+  const float guess = op_mul(held, reciprocal), steps = op_fma(op_fma(-guess, step, held), reciprocal, guess);
+  return (T)(bits_as<u32>(op_add(steps, 0x1.8p23f)) + zero);
 }
 
 template <typename T> DEVICE T op_add(T a, T b) { return (T)((u64)a + (u64)b); }

@@ -59,7 +59,9 @@ template <typename C> struct FmaEngine : ForegroundEngine {
   static_assert(C::THREADS == 16 * 16, "threads form a square");
 
   Acc acc[TILES_M][TILES_N] = {};
-  const u32 thread_n = thread_id() % 16, thread_m = thread_id() / 16;
+  // A wave is 4 threads by 8, and each four neighbouring lanes are a square: LDS serves those with the fewest reads.
+  const u32 thread_n = thread_id() / 2 % 8 + thread_id() / 32 % 2 * 8;
+  const u32 thread_m = thread_id() % 2 + thread_id() / 16 % 2 * 2 + thread_id() / 64 * 4;
 
   DEVICE static Pack<Acc, CHUNK_K> read(const char* tile, u32 block, u32 row, u32 chunk) {
     return load_pack<CHUNK_K>((const Acc*)(tile + 16 * block * ROW_BYTES + chunk_offset<ROW_BYTES>(row, chunk)));
@@ -85,8 +87,11 @@ template <typename C> struct FmaEngine : ForegroundEngine {
   }
 };
 
-template <typename C, typename Engine, typename Index, typename FetchA, typename FetchB, typename Finish>
-DEVICE void gemm(Index groups, Index m, Index n, Index steps, FetchA fetch_a, FetchB fetch_b, Finish finish) {
+// `enter` is told the tile's group and first row before anything is fetched, and says whether its sums are wanted.
+template <typename C, typename Engine, typename Index, typename Enter, typename FetchA, typename FetchB,
+          typename Finish>
+DEVICE void gemm(Index groups, Index m, Index n, Index steps, Enter enter, FetchA fetch_a, FetchB fetch_b,
+                 Finish finish) {
   constexpr int STAGES = C::STAGES, STAGE_BYTES = C::Lds::STAGE_BYTES, B_OFFSET = C::Lds::B_OFFSET;
   SHARED_BYTES(lds, C::Lds::BYTES);
 
@@ -111,6 +116,7 @@ DEVICE void gemm(Index groups, Index m, Index n, Index steps, FetchA fetch_a, Fe
 
   // Weights do not depend on the kernel before, so their first tiles need not wait for it.
   if (!C::B_CONSTANT) await_predecessor();
+  if (!enter(g, first_m)) steps = 0;
   b.prime();
   UNROLLED(AHEAD)
     if (e < steps) {

@@ -72,10 +72,10 @@ template <int BITS, int CHUNKS> struct RunDot<f16, BITS, CHUNKS> {
 
 // `prepare` runs once the kernel before has finished, and before `activations` is called. `finish` takes the sums
 // of WAYS neighbouring columns. `plan/gemv.rs` describes C.
-template <typename C, typename Index, typename Prepare, typename Activations, typename Words, typename Scale,
-          typename Zero, typename Finish>
-DEVICE void gemv(Index groups, Index rows, Prepare prepare, Activations activations, Words words, Scale scale,
-                 Zero zero, Finish finish) {
+template <typename C, typename Index, typename Enter, typename Prepare, typename Activations, typename Words,
+          typename Scale, typename Zero, typename Finish>
+DEVICE void gemv(Index groups, Index rows, Enter enter, Prepare prepare, Activations activations, Words words,
+                 Scale scale, Zero zero, Finish finish) {
   typedef typename C::Element T;
   constexpr int BLOCK_M = C::BLOCK_M, TILES = C::BLOCK_N / 8, UNROLL_K = C::UNROLL_K, THREADS = C::THREADS,
                 WAYS = C::WAYS;
@@ -119,6 +119,7 @@ DEVICE void gemv(Index groups, Index rows, Prepare prepare, Activations activati
 
   // Weights do not depend on the kernel before, so their first slices need not wait for it.
   if (!C::B_CONSTANT) await_predecessor();
+  enter(g, first_row);
   request(wave);
   if (C::B_CONSTANT) await_predecessor();
   admit_successor();

@@ -52,6 +52,7 @@ struct Fragment {
   Chunk part[1];
 };
 DEVICE u32 first_chunk(u32 lane) { return lane / 16; }
+DEVICE Fragment from_halves(Chunk own) { return {{own}}; }
 DEVICE u32 acc_row(u32 lane, int element) { return lane / 16 * 8 + element; }
 
 typedef EXT_VECTOR(f16, 8) HalfOperand;
@@ -65,6 +66,15 @@ struct Fragment {
   Chunk part[2];
 };
 DEVICE u32 first_chunk(u32) { return 0; }
+DEVICE Fragment from_halves(Chunk own) {
+  Fragment both;
+  UNROLLED(4) {
+    const u32 other = exchange_word<16>(own[e]);
+    both.part[0][e] = thread_id() % WAVE_SIZE < 16 ? own[e] : other;
+    both.part[1][e] = thread_id() % WAVE_SIZE < 16 ? other : own[e];
+  }
+  return both;
+}
 DEVICE u32 acc_row(u32 lane, int element) { return 2 * element + lane / 16; }
 
 typedef EXT_VECTOR(f16, 16) HalfOperand;
@@ -74,20 +84,22 @@ typedef EXT_VECTOR(i32, 4) ByteOperand;
 #define BYTE_WMMA __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32
 #endif
 
-// Sixteen rows of a tile from `row`, and 32 bytes of its depth from chunk `chunk`.
-template <int ROW_BYTES> DEVICE Fragment load_a(const char* tile, u32 row, u32 chunk) {
+// Sixteen rows of 32 bytes. `place` gives the address of either half of a row.
+template <typename Place> DEVICE Fragment gather_a(Place place) {
   const u32 lane = thread_id() % WAVE_SIZE;
   Fragment fragment;
-  UNROLLED(sizeof(Fragment) / 16) {
-    fragment.part[e] =
-        *(const Chunk*)(tile + row * ROW_BYTES + chunk_offset<ROW_BYTES>(lane % 16, chunk + first_chunk(lane) + e));
-  }
+  UNROLLED(sizeof(Fragment) / 16) fragment.part[e] = *(const Chunk*)place(lane % 16, first_chunk(lane) + e);
   return fragment;
 }
 
-template <int ROW_BYTES> DEVICE Fragment load_b(const char* tile, u32 row, u32 chunk) {
-  return load_a<ROW_BYTES>(tile, row, chunk);
-}
+template <typename Place> DEVICE Fragment gather_b(Place place) { return gather_a(place); }
+
+// Of 16 rows of four chunks, each lane can hold two, from which come the fragments of two products.
+constexpr bool SLOTS_ARE_ROWS = false;
+DEVICE u32 slot_row(int) { return thread_id() % 16; }
+DEVICE u32 slot_unit(int slot) { return thread_id() % WAVE_SIZE / 16 + 2 * slot; }
+DEVICE Fragment a_from_slots(const Chunk (&own)[2], int which) { return from_halves(own[which]); }
+DEVICE Fragment b_from_slots(const Chunk (&own)[2], int which) { return from_halves(own[which]); }
 
 DEVICE void mma(f16*, f16*, const Fragment& a, const Fragment& b, Accumulator& acc) {
   acc = WMMA(f16)(bits_as<HalfOperand>(a), bits_as<HalfOperand>(b), acc);

@@ -42,16 +42,26 @@ DEVICE Fragment load_matrices(const char* row) {
   return f;
 }
 
-// Sixteen rows of a tile from `row`, and 32 bytes of its depth from chunk `chunk`.
-template <int ROW_BYTES> DEVICE Fragment load_a(const char* tile, u32 row, u32 chunk) {
+// Sixteen rows of 32 bytes. `place` gives the address of either half of a row.
+template <typename Place> DEVICE Fragment gather_a(Place place) {
   const u32 lane = thread_id() % WAVE_SIZE;
-  return load_matrices(tile + row * ROW_BYTES + chunk_offset<ROW_BYTES>(lane % 16, chunk + lane / 16));
+  return load_matrices(place(lane % 16, lane / 16));
 }
 
-template <int ROW_BYTES> DEVICE Fragment load_b(const char* tile, u32 row, u32 chunk) {
+template <typename Place> DEVICE Fragment gather_b(Place place) {
   const u32 lane = thread_id() % WAVE_SIZE;
-  return load_matrices(tile + row * ROW_BYTES +
-                       chunk_offset<ROW_BYTES>(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+  return load_matrices(place(lane / 16 * 8 + lane % 8, lane / 8 % 2));
+}
+
+// Of 16 rows of four chunks, each lane can hold two, from which come the fragments of two products.
+constexpr bool SLOTS_ARE_ROWS = true;
+DEVICE u32 slot_row(int slot) { return thread_id() % WAVE_SIZE / 4 + 8 * slot; }
+DEVICE u32 slot_unit(int) { return thread_id() % 4; }
+DEVICE Fragment a_from_slots(const Chunk (&own)[2], int which) {
+  return {{own[0].at[2 * which], own[1].at[2 * which], own[0].at[2 * which + 1], own[1].at[2 * which + 1]}};
+}
+DEVICE Fragment b_from_slots(const Chunk (&own)[2], int which) {
+  return {{own[0].at[2 * which], own[0].at[2 * which + 1], own[1].at[2 * which], own[1].at[2 * which + 1]}};
 }
 
 #define MMA(type)                                                                                            \

@@ -9,12 +9,15 @@ use hip_ep_ir::{
     Block, DType, Data, Expr, Graph, Node, Op, Piece, Precision, Scalar, ScalarOp, Symbol, TensorType, ValueId,
 };
 use hip_ep_program::ELEMENT_LIMIT;
+use itertools::Itertools;
 
 use super::host::{self, Known};
 use super::integers::Measures;
 use super::{Decline, Result, Tensor, Trust, decline};
 use crate::Options;
 use crate::plan::Planner;
+
+const LARGEST_READ_MASK: i64 = 1 << 20;
 
 /// What the bounds of expressions assume.
 pub(super) const DIMENSION_LIMIT: i64 = 1 << 40;
@@ -222,6 +225,11 @@ impl Builder {
             (Some(0), _) => return self.nothing(ty),
             (Some(1), Data::Bytes(_) | Data::File { .. }) => {
                 data.read().map(|one| Data::Splat(one.into())).unwrap_or(data)
+            }
+            // Exporters leave masks that hide nothing.
+            (Some(..=LARGEST_READ_MASK), Data::Bytes(_) | Data::File { .. }) if ty.dtype == DType::Bool => {
+                let only = data.read().ok().and_then(|bytes| bytes.iter().copied().all_equal_value().ok());
+                only.map_or(data, |only| Data::Splat([only].into()))
             }
             _ => data,
         };

@@ -184,9 +184,19 @@ impl<'b> Tensor<'b> {
         {
             b.fail_on_type(format!("{op} is not defined on {dtype}"));
         }
+        Self::mapped(op, operands)
+    }
+
+    fn mapped(op: ScalarOp, operands: &[Self]) -> Self {
+        let (b, dtype) = (operands[0].b, operands[operands.len() - 1].dtype());
         let shape = b.common_shape(&operands.iter().map(|operand| operand.shape()).collect::<Vec<_>>());
         let operands: Vec<Self> = operands.iter().map(|operand| operand.broadcast_to(&shape)).collect();
         b.emit(Op::Map(op), &operands, TensorType::new(if op.is_comparison() { DType::Bool } else { dtype }, shape))
+    }
+
+    /// This in steps of `scale` from `zero`, which is of a type of bytes. The others are `float32`.
+    pub fn quantized(self, scale: Self, zero: Self) -> Self {
+        Self::mapped(ScalarOp::Quantize, &[self, scale, zero])
     }
 
     pub fn unary(self, op: ScalarOp) -> Self {

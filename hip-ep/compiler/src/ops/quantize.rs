@@ -35,6 +35,15 @@ pub fn saturated<'b>(x: Tensor<'b>, zero: Option<Tensor<'b>>, dtype: DType) -> T
     moved.greater(low).select(moved.min(high), low).cast(dtype)
 }
 
+/// `x / scale`, [`saturated`].
+pub fn in_steps<'b>(x: Tensor<'b>, scale: Tensor<'b>, zero: Option<Tensor<'b>>, dtype: DType) -> Tensor<'b> {
+    let is_usual = [x, scale].iter().all(|it| it.dtype() == DType::F32) && zero.is_none_or(|it| it.dtype() == dtype);
+    match is_usual && dtype.is_byte() {
+        true => x.quantized(scale, zero.unwrap_or_else(|| x.b.scalar(dtype, 0))),
+        false => saturated(x / scale, zero, dtype),
+    }
+}
+
 /// A scale or a zero point, given for the whole of `x`, along an axis or in blocks, in a shape that broadcasts.
 fn spread<'b>(n: &Onnx<'_, 'b>, x: Tensor<'b>, parameter: Tensor<'b>) -> Result<Tensor<'b>> {
     let (axis, block) = (n.int("axis", 1)?, n.int("block_size", 0)?);
@@ -60,8 +69,11 @@ fn quantize<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let precision = n.dtype("precision")?.unwrap_or(DType::F32);
     ensure!(precision.is_float(), "it divides in {precision}");
     let scale = spread(n, x, n.input(1)?)?.cast(precision);
-    let steps = (x.cast(precision).widened() / scale.widened()).cast(precision).widened();
     let zero = zero.map(|zero| spread(n, x, zero)).transpose()?;
+    if precision == DType::F32 && dtype.is_integer() {
+        return one(in_steps(x.cast(precision), scale, zero, dtype));
+    }
+    let steps = (x.cast(precision).widened() / scale.widened()).cast(precision).widened();
     // The zero point of a float must be zero.
     one(if dtype.is_minifloat() { steps.to_minifloat(dtype, saturate) } else { saturated(steps, zero, dtype) })
 }
@@ -80,7 +92,7 @@ pub fn dynamic_quantize(x: Tensor<'_>) -> [Tensor<'_>; 3] {
     let (low, high) = (x.reduce_last(Combine::Min, x.rank()).min(0), x.reduce_last(Combine::Max, x.rank()).max(0));
     let scale = high.equal(low).select(x.like(1), (high - low) / 255);
     let zero = saturated(-low / scale, None, DType::U8);
-    [saturated(x / scale, Some(zero), DType::U8), scale, zero]
+    [in_steps(x, scale, Some(zero), DType::U8), scale, zero]
 }
 
 /// The `int32` distance of `x` from its zero point.

@@ -5,7 +5,7 @@ use hip_ep_ir::{DType, ScalarOp};
 use super::activation::leaky_relu;
 use super::normalization::softmax;
 use super::pooling::average_pool;
-use super::quantize::{centered, saturated};
+use super::quantize::{centered, in_steps, saturated};
 use super::window::in_layout;
 use super::{Family, Lowered, axes, indexing, one};
 use crate::lower::{Onnx, Result, Tensor, ensure, require};
@@ -34,7 +34,7 @@ fn real<'b>(n: &Onnx<'_, 'b>, position: usize) -> Result<Tensor<'b>> {
 /// `y`, quantised by the scale at `position` and the zero point that follows it.
 fn quantized<'b>(n: &Onnx<'_, 'b>, y: Tensor<'b>, position: usize, dtype: DType) -> Result<Tensor<'b>> {
     ensure!(dtype.is_integer(), "it quantises to {dtype}");
-    Ok(saturated(y / n.required_scalar(position)?, n.scalar(position + 1), dtype))
+    Ok(in_steps(y, n.required_scalar(position)?, n.scalar(position + 1), dtype))
 }
 
 fn unary<'b>(n: &Onnx<'_, 'b>, function: impl FnOnce(Tensor<'b>) -> Result<Tensor<'b>>) -> Lowered<'b> {

@@ -1,4 +1,4 @@
-//! Merges chains of views, drops operations that change nothing, and finds `erf(x) + 1`.
+//! Merges chains of views, drops operations that change nothing, keeps masks small, and finds `erf(x) + 1`.
 
 use hip_ep_ir::{DType, Expr, Graph, Node, Op, ScalarOp, TensorType, ValueId};
 
@@ -14,7 +14,9 @@ pub fn run(graph: &mut Graph) {
             node.op = op;
             node.inputs = producer.inputs.clone();
         }
-        unchanged_operand(rewriter.graph, node).or_else(|| erf_plus_one(rewriter, node))
+        unchanged_operand(rewriter.graph, node)
+            .or_else(|| erf_plus_one(rewriter, node))
+            .or_else(|| mask(rewriter, node))
     });
     super::dce::run(graph);
 }
@@ -48,6 +50,30 @@ fn unchanged_operand(graph: &Graph, node: &Node) -> Option<ValueId> {
         _ => false,
     };
     unchanged.then_some(input)
+}
+
+/// Drops a conjunction with truth, and chooses between two numbers before a broadcast and not after it.
+fn mask(r: &mut Rewriter<'_>, node: &Node) -> Option<ValueId> {
+    let ty = r.graph[node.outputs[0]].ty.as_tensor()?.clone();
+    match (&node.op, &node.inputs[..]) {
+        (Op::Map(ScalarOp::And), &[a, b]) if ty.dtype == DType::Bool => {
+            [(a, b), (b, a)].into_iter().find(|&(_, other)| r.number(other) == Some(1.0)).map(|(kept, _)| kept)
+        }
+        (Op::Map(ScalarOp::Select), &[condition, then, otherwise]) if ty.dtype.is_float() => {
+            let (view, numbers) = (r.definition(condition)?, [r.number(then)?, r.number(otherwise)?]);
+            let (Op::View(index), &[source]) = (&view.op, &view.inputs[..]) else { return None };
+            let (shape, at) = (r.graph.tensor(source).shape.clone(), Expr::coordinates(&ty.shape));
+            let whole =
+                |(index, size): (&Expr, &Expr)| size.is(1) || at.iter().zip(&ty.shape).any(|it| it == (index, size));
+            if !index.iter().zip(&shape).all(whole) {
+                return None;
+            }
+            let [then, otherwise] = numbers.map(|number| r.filled(ty.dtype, number.into(), &shape));
+            let chosen = r.insert(node.op.clone(), &[source, then, otherwise], TensorType::new(ty.dtype, shape));
+            Some(r.insert(view.op.clone(), &[chosen], ty))
+        }
+        _ => None,
+    }
 }
 
 /// If `node` ends `erf(x) + 1` or `erf(x / c) + 1`, inserts that as one function.

@@ -8,7 +8,7 @@ use hip_ep_ir::{Expr, Graph, Node, Op, Piece, ScalarOp, TensorType, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::rewrite::{Rewriter, rewrite};
-use crate::analysis::Constants;
+use crate::analysis::{Constants, is_widening};
 
 const FAMILY: std::ops::RangeInclusive<usize> = 3..=8;
 
@@ -43,9 +43,8 @@ pub fn run(graph: &mut Graph) {
         match families.remove(&node.outputs[0]).as_deref() {
             Some(pair @ [_, _]) => parts.extend(interleave(r, node, pair)),
             Some(family) => {
-                let biases: Option<Vec<Bias>> = family.iter().map(|sibling| sibling.bias).collect();
-                parts.extend(biases.iter().flatten().map(|bias| (bias.after, bias.before)));
-                parts.extend(merge(r, node, family, biases.map(|all| all.iter().map(|bias| bias.vector).collect())));
+                parts.extend(family.iter().filter_map(|sibling| sibling.bias).map(|bias| (bias.after, bias.before)));
+                parts.extend(merge(r, node, family));
             }
             None => {}
         }
@@ -66,12 +65,22 @@ fn families(graph: &Graph, constants: &Constants) -> FxHashMap<ValueId, Vec<Sibl
     let only_user = |value: ValueId| users.get(&value).filter(|users| users.len() == 1).and_then(|users| users[0]);
     let bias = |product: ValueId| {
         let reshaped = only_user(product).filter(|node| node.op == Op::Reshape).map_or(product, |node| node.outputs[0]);
-        let sum = only_user(reshaped).filter(|node| node.op == Op::Map(ScalarOp::Add))?;
-        let spread = producers.get(sum.inputs.iter().find(|&&input| input != reshaped)?)?;
+        let mapped = |value: ValueId, op: ScalarOp| only_user(value).filter(|node| node.op == Op::Map(op));
+        // Gemm adds its bias in `float32`.
+        let widened =
+            mapped(reshaped, ScalarOp::Cast).filter(|cast| is_widening(graph, cast)).map(|cast| cast.outputs[0]);
+        let sum = mapped(widened.unwrap_or(reshaped), ScalarOp::Add)?;
+        let mut spread = producers.get(sum.inputs.iter().find(|&&input| input != widened.unwrap_or(reshaped))?)?;
+        let mut after = sum.outputs[0];
+        if widened.is_some() {
+            spread = producers.get(spread.inputs.first().filter(|_| spread.op == Op::Map(ScalarOp::Cast))?)?;
+            after = mapped(after, ScalarOp::Narrow)?.outputs[0];
+        }
         let (shape, columns) = (&graph.tensor(reshaped).shape, &graph.tensor(product).shape[2..]);
         let along_rows = spread.op == Op::View(vec![Expr::coordinates(shape).pop()?]) && shape.ends_with(columns);
         let vector = spread.inputs.first().copied().filter(|&vector| along_rows && constants.contains(vector))?;
-        (graph.tensor(vector).shape == columns).then_some(Bias { vector, before: reshaped, after: sum.outputs[0] })
+        let is_alike = [vector, after].iter().all(|&value| graph.tensor(value).dtype == graph.tensor(product).dtype);
+        (is_alike && graph.tensor(vector).shape == columns).then_some(Bias { vector, before: reshaped, after })
     };
 
     let mut alike: FxHashMap<_, Vec<Sibling>> = FxHashMap::default();
@@ -125,12 +134,7 @@ fn interleave(r: &mut Rewriter<'_>, first: &Node, pair: &[Sibling]) -> Vec<(Valu
 }
 
 /// Inserts the merged product, and returns each sibling's result with the view that replaces it.
-fn merge(
-    r: &mut Rewriter<'_>,
-    first: &Node,
-    family: &[Sibling],
-    biases: Option<Vec<ValueId>>,
-) -> Vec<(ValueId, ValueId)> {
+fn merge(r: &mut Rewriter<'_>, first: &Node, family: &[Sibling]) -> Vec<(ValueId, ValueId)> {
     let starts: Vec<i64> =
         (0..=family.len()).map(|at| family[..at].iter().map(|sibling| sibling.columns).sum()).collect();
     let widened = |r: &Rewriter<'_>, value: ValueId, axis: usize| {
@@ -154,7 +158,12 @@ fn merge(
     let operands = operands(r, first, family, |ty| pieces(ty, 1));
     let ty = widened(r, first.outputs[0], 2);
     let mut merged = r.insert(first.op.clone(), &operands, ty.clone());
-    if let Some(biases) = biases {
+    if family.iter().any(|sibling| sibling.bias.is_some()) {
+        let bias = |sibling: &Sibling| match sibling.bias {
+            Some(bias) => bias.vector,
+            None => r.filled(ty.dtype, (-0.0).into(), &[sibling.columns.into()]),
+        };
+        let biases: Vec<ValueId> = family.iter().map(bias).collect();
         let vector = widened(r, biases[0], 0);
         let bias = r.insert(Op::Join(pieces(&vector, 0)), &biases, vector);
         let spread = r.insert(Op::View(vec![Expr::var(2, &ty.shape[2])]), &[bias], ty.clone());

@@ -30,6 +30,8 @@ pub struct Attention {
     /// Whether queries differ in the keys that they see.
     pub ranged: bool,
     pub biased: bool,
+    /// The neighbouring keys whose bias can be loaded at once.
+    pub bias_vector: i64,
     /// The most neighbouring columns that the epilogue can take at once.
     pub vector: i64,
     pub epilogue: Work,
@@ -37,8 +39,9 @@ pub struct Attention {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct AttentionConfig {
-    /// Queries: one block of the matrix cores to each wave.
+    /// Queries, and those of each wave.
     pub block_m: i64,
+    pub wave_m: i64,
     /// Keys.
     pub block_n: i64,
     /// The tiles of keys and values that LDS holds at once.
@@ -76,7 +79,7 @@ pub fn padded(size: i64) -> i64 {
 
 impl Attention {
     pub fn layout(&self, hardware: &Hardware, c: &AttentionConfig) -> AttentionLayout {
-        let (waves, width) = (c.block_m / hardware.matrix.block, padded(self.value_dim));
+        let (waves, width) = (c.block_m / c.wave_m, padded(self.value_dim));
         let threads = waves * hardware.wave_size;
         let tile = |rows, size| Tile { rows, row_bytes: 2 * padded(size), threads, across: false };
         let (q, k) = (tile(c.block_m, self.head_dim), tile(c.block_n, self.head_dim));
@@ -88,12 +91,12 @@ impl Attention {
         let loop_bytes = q.bytes() + c.stages * stage_bytes;
         // Where only other workgroups can hide a load, more passes are better than more LDS.
         let fits = |&rows: &i64| hardware.async_copies || epilogue(rows).bytes(4) <= loop_bytes;
-        let epilogue =
-            epilogue(powers(hardware.matrix.block, pass_rows).filter(fits).last().unwrap_or(hardware.matrix.block));
+        let epilogue = epilogue(powers(c.wave_m, pass_rows).filter(fits).last().unwrap_or(c.wave_m));
         let bytes = loop_bytes.max(epilogue.bytes(4));
         AttentionLayout {
             threads,
-            prefetches: c.stages > 1 || !hardware.async_copies && 4 * (k.turns() + v.turns()) + width / 2 <= MOST_HELD,
+            prefetches: c.stages > 1
+                || !hardware.async_copies && 4 * (k.turns() + v.turns()) + width * c.wave_m / 32 <= MOST_HELD,
             q,
             k,
             v,
@@ -127,7 +130,13 @@ impl Problem for Attention {
     fn defaults(&self, Machine { hardware, .. }: &Machine) -> Vec<(Expr, AttentionConfig)> {
         // Narrow heads leave room in LDS for a third workgroup.
         let occupancy = if hardware.needs_register_caps && self.head_dim.max(self.value_dim) <= 64 { 3 } else { 1 };
-        let config = |block_n, stages| AttentionConfig { block_m: USUAL_BLOCK_M, block_n, stages, occupancy };
+        let config = |block_n, stages| AttentionConfig {
+            block_m: USUAL_BLOCK_M,
+            wave_m: hardware.matrix.block,
+            block_n,
+            stages,
+            occupancy,
+        };
         if !hardware.async_copies {
             // The next tile waits in registers, and the LDS that a second stage would take holds more workgroups.
             return vec![(1.into(), config(if self.head_dim.max(self.value_dim) <= 64 { 64 } else { 32 }, 1))];
@@ -144,15 +153,23 @@ impl Problem for Attention {
         let occupancies = [1, 2, 3, 4, 6].into_iter().filter(|&count| count == 1 || hardware.needs_register_caps);
         let configs = iproduct!(
             powers(16, most(&self.queries, USUAL_BLOCK_M)),
+            [16, 32],
             powers(32, most(&self.keys, 32)),
             [2, 1],
             occupancies
         )
-        .map(|(block_m, block_n, stages, occupancy)| AttentionConfig { block_m, block_n, stages, occupancy });
+        .filter(|(block_m, wave_m, ..)| block_m >= wave_m)
+        .map(|(block_m, wave_m, block_n, stages, occupancy)| AttentionConfig {
+            block_m,
+            wave_m,
+            block_n,
+            stages,
+            occupancy,
+        });
         let is_legal = |c: &AttentionConfig| {
             let AttentionLayout { threads, q, k, v, lds, .. } = self.layout(hardware, c);
             let waiting = if hardware.async_copies { 0 } else { 4 * (k.turns() + v.turns()) };
-            let registers = (self.value_dim + c.block_n) / 2 + waiting + 32;
+            let registers = (self.value_dim + c.block_n) * c.wave_m / 32 + waiting + 32;
             [q, k, v].iter().all(Tile::is_even)
                 && (!v.across || threads % v.rows == 0)
                 && registers <= hardware.registers_per_thread
@@ -162,7 +179,7 @@ impl Problem for Attention {
             let workgroups = (sizes[0] * sizes[1]).saturating_mul(super::div_ceil(sizes[2], c.block_m));
             let starved = octaves(workgroups.clamp(1, 2 * hardware.compute_units), 2 * hardware.compute_units);
             starved
-                + 0.5 * octaves(c.block_m, USUAL_BLOCK_M)
+                + 0.5 * octaves(c.block_m / c.wave_m, 4)
                 + 0.5 * octaves(c.block_n, 64)
                 + 0.3 * octaves(c.occupancy * c.stages, 4)
         };

@@ -2,10 +2,13 @@
 
 use hip_ep_ir::{DType, Expr};
 use hip_ep_program::Hardware;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::gemv::GemvConfig;
+use super::patch::{PatchConfig, Sliding};
 use super::rules::{FMA_TILES, NARROW_FMA_TILE, Row};
+use super::skinny::SkinnyConfig;
 use super::tile::{CHUNK_BYTES, Epilogue, Tile};
 use super::{Machine, Problem, Work};
 
@@ -27,6 +30,7 @@ pub struct Gemm {
     pub b_constant: bool,
     /// For each axis along which `a` is a convolution's sliding window, its size and stride.
     pub window: Vec<[i64; 2]>,
+    pub sliding: Option<Sliding>,
     pub quantized: Option<Quantized>,
     /// The results that the columns are dealt out to.
     pub ways: i64,
@@ -75,7 +79,11 @@ pub enum GemmConfig {
     Mma(TileConfig),
     /// On matrix cores, straight from LDS.
     Wgmma(TileConfig),
+    /// On matrix cores, from a patch of a convolution's input.
+    Patch(PatchConfig),
     Gemv(GemvConfig),
+    /// On matrix cores, straight from memory.
+    Skinny(SkinnyConfig),
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -288,22 +296,32 @@ impl Problem for Gemm {
             (condition, self.on_engine(hardware, row.warpgroups, self.fit(hardware, &row)))
         };
         let streamed = self.default_gemvs(machine).into_iter().map(|(condition, c)| (condition, GemmConfig::Gemv(c)));
-        streamed.chain(super::reachable(self.default_tiles(machine)).into_iter().map(tiled)).collect()
+        let skinny = self.default_skinny(machine).map(|(condition, c)| (condition, GemmConfig::Skinny(c)));
+        let patch = self.default_patch(machine).map(|(condition, c)| (condition, GemmConfig::Patch(c)));
+        streamed
+            .chain(skinny)
+            .chain(patch)
+            .chain(super::reachable(self.default_tiles(machine)).into_iter().map(tiled))
+            .collect()
     }
 
     fn candidates(&self, hardware: &Hardware, sizes: &[i64]) -> Vec<GemmConfig> {
         let streamed = self.gemv_candidates(hardware, sizes[1]).into_iter().map(GemmConfig::Gemv);
-        let tiled = self.tile_candidates(hardware, sizes);
-        if sizes[1] <= super::gemv::MOST_ROWS {
-            streamed.chain(tiled).collect()
-        } else {
-            tiled.into_iter().chain(streamed).collect()
+        let skinny = self.skinny_candidates(hardware, sizes[1]).into_iter().map(GemmConfig::Skinny);
+        let patches = self.patch_candidates(hardware, sizes).into_iter().map(GemmConfig::Patch);
+        let tiled = self.tile_candidates(hardware, sizes).into_iter().interleave(patches);
+        match sizes[1] {
+            ..2 => streamed.chain(skinny).chain(tiled).collect(),
+            2..=super::skinny::MOST_ROWS => skinny.interleave(tiled).interleave(streamed).collect(),
+            _ => tiled.chain(skinny).chain(streamed).collect(),
         }
     }
 
     fn is_legal(&self, hardware: &Hardware, config: &GemmConfig, sizes: &[i64]) -> bool {
         match config {
             GemmConfig::Gemv(config) => self.gemv_candidates(hardware, sizes[1]).contains(config),
+            GemmConfig::Skinny(config) => self.skinny_candidates(hardware, sizes[1]).contains(config),
+            GemmConfig::Patch(config) => self.patch_candidates(hardware, sizes).contains(config),
             GemmConfig::Fma(c) | GemmConfig::Mma(c) | GemmConfig::Wgmma(c) => {
                 let alike =
                     self.tiles(hardware).filter(|row| row.block == [c.block_m, c.block_n] && row.stages == c.stages);

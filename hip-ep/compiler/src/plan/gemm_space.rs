@@ -10,7 +10,7 @@ use super::rules::Row;
 use super::{div_ceil, power_of_two, powers, ranked};
 
 const BLOCKS_M: [i64; 5] = [16, 32, 64, 128, 256];
-const BLOCKS_N: [i64; 8] = [16, 32, 48, 64, 96, 128, 192, 256];
+const BLOCKS_N: [i64; 9] = [16, 32, 48, 64, 96, 128, 160, 192, 256];
 const ROW_BYTES: [i64; 4] = [64, 128, 256, 512];
 /// The depth that a wave takes from LDS at once.
 const FRAGMENT_BYTES: i64 = 32;
@@ -60,7 +60,7 @@ impl Gemm {
                         hardware.matrix.warpgroups
                             && self.dtype.is_half()
                             && row_bytes == 128
-                            && [64, 128, 192].contains(&n)
+                            && n >= 64
                             && waves_m % 4 == 0
                             && count == waves_m
                             && m % (block * waves_m) == 0

@@ -47,7 +47,7 @@ pub struct GemvLayout {
 }
 
 impl Quantized {
-    fn runs(&self) -> i64 {
+    pub(super) fn runs(&self) -> i64 {
         (8 * CHUNK_BYTES / self.bits / self.block_size).max(1)
     }
 
@@ -58,7 +58,7 @@ impl Quantized {
 
 impl Gemm {
     /// The weights, their units and their columns, if they can be streamed.
-    fn streamed(&self) -> Option<(Quantized, i64, i64)> {
+    pub(super) fn streamed(&self) -> Option<(Quantized, i64, i64)> {
         let q = self.quantized.filter(Quantized::can_stream)?;
         Some((q, q.units?, self.n.as_const()?))
     }
@@ -98,8 +98,7 @@ impl Gemm {
                 occupancy: if hardware.needs_register_caps { 2 } else { 1 },
             }
         };
-        let most = if self.has_matrix_cores(hardware) { rules.gemv_rows } else { MOST_ROWS };
-        let few = (most > 1).then(|| (self.m.less_than(most + 1), config(4)));
+        let few = (!self.has_matrix_cores(hardware)).then(|| (self.m.less_than(MOST_ROWS + 1), config(4)));
         [(self.m.less_than(2), config(1))].into_iter().chain(few).collect()
     }
 

@@ -10,11 +10,13 @@ pub(crate) mod gemm;
 mod gemm_space;
 pub(crate) mod gemv;
 pub(crate) mod ordered;
+pub(crate) mod patch;
 pub(crate) mod pointwise;
 pub(crate) mod recurrence;
 pub(crate) mod rows;
 mod rules;
 mod site;
+pub(crate) mod skinny;
 pub(crate) mod structure;
 pub(crate) mod tile;
 

@@ -3,8 +3,6 @@
 
 use hip_ep_program::Hardware;
 
-use super::gemv::MOST_ROWS;
-
 /// A tile of a product, before it is fitted to a problem.
 #[derive(Clone, Copy)]
 pub struct Row {
@@ -39,8 +37,10 @@ pub struct Rules {
     pub deep_tile: Option<Row>,
     /// The workgroups of a `gemv` that each compute unit should get.
     pub gemv_workgroups: i64,
-    /// The most rows for which a `gemv` beats the smallest tile on matrix cores.
-    pub gemv_rows: i64,
+    /// The most rows for which streaming quantised weights into matrix cores beats the smallest tile.
+    pub skinny_rows: i64,
+    /// The most columns for which a convolution does better with a patch of its input in LDS.
+    pub patch_columns: i64,
     /// Whether a light `gemv` takes slices so long that it uses all its registers.
     pub fills_registers: bool,
     /// The workgroups that splitting the keys of attention aims for, in all.
@@ -69,7 +69,8 @@ pub const PLAIN: Rules = Rules {
     narrow_tile: Row { block: [128, 32], waves: [4, 1, 1], ..BASE },
     deep_tile: None,
     gemv_workgroups: 4,
-    gemv_rows: MOST_ROWS,
+    skinny_rows: 8,
+    patch_columns: 64,
     fills_registers: false,
     attention_workgroups: 128,
 };
@@ -94,7 +95,7 @@ const RDNA: Rules = Rules {
         (190, Row { block: [16, 32], row_bytes: 256, waves: [1, 2, 2], ..LINES }),
     ],
     deep_tile: Some(Row { block: [16, 32], row_bytes: 512, waves: [1, 2, 4], ..LINES }),
-    gemv_rows: 1,
+    skinny_rows: 0,
     ..PLAIN
 };
 
