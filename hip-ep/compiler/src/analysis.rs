@@ -106,10 +106,10 @@ pub fn is_power_of_two(number: Scalar) -> bool {
     number.to_f64().log2().fract() == 0.0
 }
 
-/// Whether neither the node's sizes nor its expressions depend on a symbol.
+/// Whether neither the node's sizes nor its expressions depend on a symbol, and it needs no workspace.
 pub fn is_static(graph: &Graph, node: &Node) -> bool {
     let fixed = |&value: &ValueId| graph[value].ty.as_tensor().is_some_and(|ty| ty.fixed_shape().is_some());
-    !matches!(node.op, Op::Onnx(_))
+    !matches!(node.op, Op::Onnx(_) | Op::Rnn { .. })
         && node.outputs.iter().all(fixed)
         && node.op.clone().exprs_mut().iter().all(|expr| expr.symbols().is_empty())
         && node.regions.iter().flat_map(|region| &region.nodes).all(|inner| is_static(graph, inner))

@@ -5,6 +5,7 @@
 
 mod data;
 pub mod expr;
+mod formula;
 mod graph;
 mod minifloat;
 pub mod mlir;
@@ -17,10 +18,11 @@ mod verify;
 
 pub use data::{Blob, Data, Scalar};
 pub use expr::{Atom, Expr, Function, Symbol};
+pub use formula::{Formula, Term};
 pub use graph::{Block, Graph, Node, Value, ValueId};
 pub use minifloat::{Minifloat, Specials};
 pub use onnx::{Attribute, OnnxOp};
-pub use op::{Combine, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Piece, ScalarOp, Store};
+pub use op::{Combine, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Phase, Piece, ScalarOp, Store};
 pub use precision::{Mixing, Precision};
 pub use types::{DType, TensorType, Type};
 pub use verify::{Violation, verify};

@@ -3,7 +3,7 @@
 //! In index expressions, variable `i<k>` is coordinate `k` of the result unless an operator says otherwise.
 
 use crate::names::named_enum;
-use crate::{DType, Data, Expr, OnnxOp, Scalar, Symbol};
+use crate::{DType, Data, Expr, Formula, OnnxOp, Scalar, Symbol};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -88,6 +88,15 @@ pub enum Op {
     Recurrence {
         delta: bool,
     },
+    /// A recurrent layer of a fixed number of units, `h`. The operands are `weights[d, gates, h, h]`, the first
+    /// `float32` states, each `[d, b, h]`, and any number of givens, each `[t, d, b, h]`. The results are the `float32`
+    /// output of every step, `[t, d, b, h]`, and the last states.
+    Rnn {
+        /// The directions from this one on go from the last step to the first.
+        first_backward: usize,
+        /// What a step does, in order.
+        phases: Vec<Phase>,
+    },
     /// Copies of tensors with some elements replaced, or combined with new ones. The operands are one tensor for
     /// each result, as many updates, which all have one shape, and integers in that shape. The update at `i` goes
     /// to `index(i)`, which uses the integers as a gather does; one that is out of range goes nowhere.
@@ -164,6 +173,7 @@ impl Op {
             Self::QuantizedContract { .. } => "quantized_contract",
             Self::Attention { .. } => "attention",
             Self::Recurrence { .. } => "recurrence",
+            Self::Rnn { .. } => "rnn",
             Self::Scatter { .. } => "scatter",
             Self::Check { .. } => "check",
             Self::Read(_) => "read",
@@ -179,6 +189,7 @@ impl Op {
     pub fn is_anchor(&self) -> bool {
         self.is_contraction()
             || matches!(self, Self::Attention { .. } | Self::Recurrence { .. } | Self::Scan(_))
+            || matches!(self, Self::Rnn { .. })
             || self.is_sealed()
     }
 
@@ -224,6 +235,16 @@ impl Op {
 pub struct Piece {
     pub condition: Expr,
     pub index: Vec<Expr>,
+}
+
+/// A part of a step of an [`Op::Rnn`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Phase {
+    /// How many of the gates are its own. The sum of one, for unit `i`, is `Σ weights[d, gate, i, k] · state[d, b, k]`,
+    /// with the first of the states.
+    pub gates: usize,
+    /// From a unit's givens, sums and states, the states for the next phase. The last also yields the output.
+    pub update: Formula,
 }
 
 /// A size that depends on which branch ran.

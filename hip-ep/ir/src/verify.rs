@@ -11,7 +11,7 @@ use std::fmt;
 
 use rustc_hash::FxHashSet;
 
-use crate::{Block, DType, Data, Graph, Node, Op, ScalarOp, TensorType, Type, ValueId};
+use crate::{Block, DType, Data, Formula, Graph, Node, Op, Phase, ScalarOp, TensorType, Term, Type, ValueId};
 
 /// One fault in a graph.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -144,6 +144,7 @@ fn signature(graph: &Graph, node: &Node) -> Outcome {
             require(inputs.iter().all(|ty| ty.dtype == DType::F32), "needs float32 operands")?;
             require(key.shape[2].as_const() > Some(0) && first.count() == last.count(), "needs a state of fixed depth")
         }
+        (Op::Rnn { phases, .. }, _, _) => rnn(phases, &inputs, &outputs),
         (Op::Scatter { index, limits, .. }, _, [_, ..]) if inputs.len() == 2 * outputs.len() + limits.len() => {
             let (data, rest) = inputs.split_at(outputs.len());
             require(data == outputs && data.iter().all(|ty| ty.shape == data[0].shape), "needs results like its data")?;
@@ -245,6 +246,51 @@ fn attention(inputs: &[&TensorType], outputs: &[&TensorType]) -> Outcome {
     let head = |size: &crate::Expr| size.as_const().is_some_and(|size| (1..=Op::widest_head(q.dtype)).contains(&size));
     let fits = head(&q.shape[2]) && head(&v.shape[2]) && v.shape[2] == result.shape[2];
     require(fits, "needs fixed head sizes, up to 256 in a half type or 512 in float32")
+}
+
+fn rnn(phases: &[Phase], inputs: &[&TensorType], outputs: &[&TensorType]) -> Outcome {
+    let ([weights, rest @ ..], [output, last @ ..]) = (inputs, outputs) else { return Err(ARITY) };
+    let (first, givens) = rest.split_at_checked(last.len()).filter(|_| !last.is_empty()).ok_or(ARITY)?;
+    let [_, directions, _, units] = &output.shape[..] else { return Err("yields four dimensions") };
+    require(units.as_const() > Some(0), "needs a fixed number of units")?;
+    require(
+        !phases.is_empty() && phases.iter().all(|phase| (1..=16).contains(&phase.gates)),
+        "needs 1 to 16 gates in a phase",
+    )?;
+    let gates = phases.iter().map(|phase| phase.gates as i64).sum::<i64>().into();
+    let fits = weights.shape.iter().eq([directions, &gates, units, units])
+        && (weights.dtype.is_half() || weights.dtype == DType::F32)
+        && first.iter().chain(last).all(|state| state.dtype == DType::F32 && state.shape == output.shape[1..])
+        && givens.iter().all(|given| given.shape == output.shape)
+        && output.dtype == DType::F32;
+    require(fits, "has operands or results of the wrong type")?;
+    let mut states = last.len();
+    for Phase { gates, update } in phases {
+        let expected = givens.iter().map(|given| given.dtype).chain(std::iter::repeat_n(DType::F32, gates + states));
+        require(update.arguments().eq(expected), "has a formula with the wrong arguments")?;
+        require(formula(update)?.iter().all(|&dtype| dtype == DType::F32), "needs float32 states")?;
+        states = update.results.len();
+        require(states > 0, "needs a state in every phase")?;
+    }
+    require(states == outputs.len(), "needs the states and the output from its last phase")
+}
+
+/// The types of its results.
+fn formula(Formula { terms, results }: &Formula) -> Result<Vec<DType>, &'static str> {
+    let types = |positions: &[usize], end: usize| -> Result<Vec<DType>, _> {
+        positions
+            .iter()
+            .map(|&at| terms[..end].get(at).map(|term| term.0).ok_or("uses a term before it is defined"))
+            .collect()
+    };
+    let scalar = |dtype: DType| TensorType::new(dtype, []);
+    for (position, (dtype, term)) in terms.iter().enumerate() {
+        if let Term::Map(op, operands) = term {
+            let operands: Vec<TensorType> = types(operands, position)?.into_iter().map(scalar).collect();
+            map(*op, &operands.iter().collect::<Vec<_>>(), &scalar(*dtype))?;
+        }
+    }
+    types(results, terms.len())
 }
 
 fn constant(data: &Data, result: &TensorType) -> Outcome {

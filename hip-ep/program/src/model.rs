@@ -107,6 +107,9 @@ pub enum Argument {
     /// The number of the workgroup at which this part of a launch starts. Only a kernel whose first argument this is
     /// can be launched in parts.
     FirstWorkgroup,
+    /// The kernel is launched at least this many times in a row, and the argument counts them from zero. Turns beyond
+    /// these do nothing, so their number may be rounded up.
+    Turn(Expr),
 }
 
 /// Why a kernel failed a run. It carries on without touching memory out of range.
@@ -152,7 +155,7 @@ pub struct Launch {
     /// The arithmetic that it must do, and the bytes that it must move.
     pub flops: Expr,
     pub bytes: Expr,
-    /// A generous estimate of its time.
+    /// A generous estimate of its time, with all its turns.
     pub nanoseconds: Expr,
     /// Known only to the compilation that made it, and only if it has a choice of configs.
     #[serde(skip)]

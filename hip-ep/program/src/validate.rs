@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use hip_ep_ir::Symbol;
+use hip_ep_ir::{Expr, Symbol};
 
 use crate::{Argument, Buffer, Launch, Program, Segment, Step, Variant};
 
@@ -13,6 +13,14 @@ impl Variant {
     /// Whether it can be launched in parts.
     pub fn is_divisible(&self) -> bool {
         self.arguments.first() == Some(&Argument::FirstWorkgroup)
+    }
+
+    /// If it is launched several times in a row, the position of the argument that counts them, and how many.
+    pub fn turns(&self) -> Option<(usize, &Expr)> {
+        self.arguments.iter().enumerate().find_map(|(position, argument)| match argument {
+            Argument::Turn(count) => Some((position, count)),
+            _ => None,
+        })
     }
 }
 
@@ -68,6 +76,7 @@ impl Program {
         require(self.constants.iter().all(|constant| constant.ty.fixed_shape().is_some()), "a constant has no size")?;
         for launch in &self.prepare {
             self.launch(launch, 0)?;
+            require(launch.variants.iter().all(|variant| variant.turns().is_none()), "a load-time launch has turns")?;
             require(launch.buffers().all(|b| matches!(b, Buffer::Constant(_))), "a load-time launch needs an input")?;
         }
         self.all_steps().into_iter().try_for_each(|step| self.step(step))?;

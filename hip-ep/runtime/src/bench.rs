@@ -119,8 +119,10 @@ impl<'a> Bench<'a> {
         }
         let arguments =
             variant.arguments.iter().map(|argument| Ok(self.argument(argument)?.bits())).collect::<Result<_>>()?;
-        let parts = variant.is_divisible().then(|| self.options.parts(&launch.nanoseconds).eval(self.visit.symbols));
-        Ok(Some(Call(kernels.clone(), Rc::new(kernels.ready(kernel, workgroups, parts, arguments)?))))
+        let parts =
+            variant.is_divisible().then(|| self.options.parts(variant, &launch.nanoseconds).eval(self.visit.symbols));
+        let turns = variant.turns().map(|(position, count)| (position, count.eval(self.visit.symbols)));
+        Ok(Some(Call(kernels.clone(), Rc::new(kernels.ready(kernel, workgroups, parts, arguments)?.with_turns(turns)))))
     }
 
     fn address(&self, buffer: Buffer) -> Address {
@@ -135,7 +137,7 @@ impl<'a> Bench<'a> {
         let bytes: Vec<u8> = match argument {
             _ if self.parameters.contains_key(argument) => return Ok(self.parameters[argument]),
             Argument::Fault => return Ok(self.queue.fault_flag()),
-            Argument::FirstWorkgroup => return Ok(Address::default()),
+            Argument::FirstWorkgroup | Argument::Turn(_) => return Ok(Address::default()),
             Argument::Buffer(buffer) if !buffer.is_indirect() => return Ok(self.address(*buffer)),
             Argument::Buffer(buffer) => self.address(*buffer).bits().to_le_bytes().into(),
             Argument::Sizes(sizes) => {

@@ -10,11 +10,14 @@ use crate::parameters::Parameters;
 use crate::queue::Queue;
 use crate::segment::{Entry, Pointer, Schedule};
 use crate::sizes::Values;
+use crate::stop::Pace;
 use crate::{Executable, Mode, Report, Result, Timing};
 
 const STAGING_BYTES: usize = 1 << 20;
 /// The most plans, and so graphs, that a context keeps for one segment.
 const MAX_PLANS: usize = 32;
+/// A launch of more turns keeps its segment out of graphs, which take memory for each and cannot be stopped.
+const MOST_RECORDED_TURNS: u64 = 4096;
 
 pub struct StreamContext {
     segments: Vec<SegmentState>,
@@ -46,6 +49,13 @@ struct Plan {
     uses: u64,
 }
 
+impl Plan {
+    /// Of its launches, with each turn as one.
+    fn count(&self) -> usize {
+        self.launches.iter().fold(0, |count, (_, ready)| count.saturating_add(ready.turns as usize))
+    }
+}
+
 /// A segment to launch, and how.
 pub struct Request<'a> {
     pub executable: &'a Executable,
@@ -74,6 +84,7 @@ impl StreamContext {
         request: &Request<'_>,
         values: &mut Values<'_>,
         address_of: impl Fn(Buffer) -> Address,
+        pace: &mut Pace<'_>,
         report: &mut Report,
     ) -> Result<()> {
         let (executable, schedule) = (request.executable, &request.executable.schedules[request.segment]);
@@ -93,14 +104,17 @@ impl StreamContext {
         if request.mode == Mode::Profile {
             return profile(executable, schedule, plan, values.symbols(), stream, report);
         }
-        let count = plan.launches.len();
+        let count = plan.count();
         let parts = || plan.launches.iter().flat_map(|(_, ready)| executable.kernels.parts(ready));
         plan.uses += 1;
         // Recording costs more than launching, so a plan has to recur first. It can fail through no fault of ours, as
         // when another thread of the host waits for the whole device: then we launch directly, which repeats any error
         // that was real, and try again ever more rarely.
         let recurs = plan.uses > 1 && plan.uses.is_power_of_two();
-        if request.mode == Mode::Replay && plan.graph.is_none() && count >= executable.least_graph && recurs {
+        let suits = || {
+            count >= executable.least_graph && plan.launches.iter().all(|(_, ready)| ready.turns <= MOST_RECORDED_TURNS)
+        };
+        if request.mode == Mode::Replay && plan.graph.is_none() && recurs && suits() {
             plan.graph = stream.graph(&parts().collect::<Vec<_>>()).ok();
             report.graphs_recorded += usize::from(plan.graph.is_some());
         }
@@ -111,7 +125,18 @@ impl StreamContext {
             }
             None => {
                 report.launched += count;
-                Ok(parts().try_for_each(|part| stream.launch(&part))?)
+                for (_, ready) in &plan.launches {
+                    for turn in 0..ready.turns {
+                        if turn > 0 {
+                            pace.turn(&mut self.queue)?;
+                        }
+                        executable
+                            .kernels
+                            .parts_of_turn(ready, turn)
+                            .try_for_each(|part| self.queue.stream.launch(&part))?;
+                    }
+                }
+                Ok(())
             }
         }
     }
@@ -170,7 +195,7 @@ impl StreamContext {
             Pointer::Temporary(index) => self.arena.address().bits() + arena.offsets[index],
             Pointer::Parameter(word) => block.offset(word * 8).bits(),
             Pointer::Fault => self.queue.fault_flag().bits(),
-            Pointer::FirstWorkgroup => 0,
+            Pointer::Counter => 0,
         };
         let mut launches = Vec::new();
         let aliased = schedule.aliased(&key);
@@ -184,7 +209,11 @@ impl StreamContext {
             if let Some(choice) = chosen.filter(|choice| choice.workgroups.get(&key) > 0) {
                 let (workgroups, parts) = (choice.workgroups.get(&key), choice.parts.map(|parts| parts.get(&key)));
                 let arguments = choice.arguments.iter().map(address).collect();
-                launches.push((entry, executable.kernels.ready(choice.kernel, workgroups, parts, arguments)?));
+                let turns = choice.turns.map(|(position, count)| (position, count.get(&key)));
+                launches.push((
+                    entry,
+                    executable.kernels.ready(choice.kernel, workgroups, parts, arguments)?.with_turns(turns),
+                ));
             }
         }
         if long {
@@ -227,6 +256,6 @@ fn profile(
             host,
         });
     }
-    report.launched += plan.launches.len();
+    report.launched += plan.count();
     Ok(())
 }

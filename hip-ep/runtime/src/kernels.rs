@@ -125,7 +125,18 @@ pub struct Ready {
     workgroups: u32,
     /// The workgroups of each part.
     share: u32,
+    /// The position of the argument that counts its turns, if it has any, and how many there are.
+    counter: Option<usize>,
+    pub turns: u64,
     arguments: Vec<u64>,
+}
+
+impl Ready {
+    /// Has it launched `count` times in a row, with the argument at `position` counting them.
+    pub fn with_turns(self, turns: Option<(usize, i64)>) -> Ready {
+        let Some((position, count)) = turns else { return self };
+        Ready { counter: Some(position), turns: count.max(0) as u64, ..self }
+    }
 }
 
 impl Kernels {
@@ -220,17 +231,24 @@ impl Kernels {
             let even = workgroups.div_ceil(parts.clamp(1, i32::MAX.into()) as u32);
             even.max(self.target.compute_units()).min(u32::MAX / threads.max(&1))
         });
-        Ok(Ready { kernel, long: false, workgroups, share, arguments })
+        Ok(Ready { kernel, long: false, workgroups, share, counter: None, turns: 1, arguments })
     }
 
-    /// The driver's launches for `ready`: one for each part.
+    /// The driver's launches for `ready`: one for each part of each turn.
     pub fn parts<'a>(&'a self, ready: &'a Ready) -> impl Iterator<Item = Launch<'a>> {
+        (0..ready.turns).flat_map(move |turn| self.parts_of_turn(ready, turn))
+    }
+
+    pub fn parts_of_turn<'a>(&'a self, ready: &'a Ready, turn: u64) -> impl Iterator<Item = Launch<'a>> {
         let Kernel { source, function, long } = &self.kernels[ready.kernel];
         let function = long.get().filter(|_| ready.long).or(function.get()).expect("plans name only loaded kernels");
         (0..ready.workgroups).step_by(ready.share as usize).map(move |first| {
             let mut arguments = Cow::from(&ready.arguments);
             if first > 0 {
                 arguments.to_mut()[0] = first.into();
+            }
+            if let Some(position) = ready.counter {
+                arguments.to_mut()[position] = turn;
             }
             let (grid, block) = ([ready.share.min(ready.workgroups - first), 1, 1], [source.threads, 1, 1]);
             Launch { function, at: Geometry { grid, block, shared_bytes: source.shared_bytes }, arguments }

@@ -2,6 +2,7 @@
 
 use hip_ep_device::{Info, compile};
 use hip_ep_ir::Expr;
+use hip_ep_program::Variant;
 
 /// Windows resets a GPU after two seconds. Grids are rounded up by as much as a quarter, which makes this half a second.
 const LAUNCH_LIMIT_MICROSECONDS: u32 = 400_000;
@@ -47,8 +48,10 @@ impl Options {
         }
     }
 
-    /// The parts that a launch of this length is divided into.
-    pub(crate) fn parts(&self, nanoseconds: &Expr) -> Expr {
-        nanoseconds.div_floor(1000 * i64::from(self.launch_limit_microseconds)) + 1
+    /// The parts that each turn of a variant is divided into, if its launch is of this length.
+    pub(crate) fn parts(&self, variant: &Variant, nanoseconds: &Expr) -> Expr {
+        let each =
+            variant.turns().map_or_else(|| nanoseconds.clone(), |(_, turns)| nanoseconds.div_floor(turns.maximum(1)));
+        each.div_floor(1000 * i64::from(self.launch_limit_microseconds)) + 1
     }
 }

@@ -226,7 +226,7 @@ impl<'a> Run<'a> {
             }
         }
         let request = Request { executable, segment, mode: self.mode };
-        self.context.launch(&request, &mut self.values, address_of, &mut self.report)
+        self.context.launch(&request, &mut self.values, address_of, &mut self.pace, &mut self.report)
     }
 
     /// Takes over the memory of the slot `in_place`, if it has this size and no other name.

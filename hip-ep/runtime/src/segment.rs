@@ -21,6 +21,7 @@ pub enum Role {
     Condition,
     Workgroups,
     Bytes,
+    Turns,
 }
 
 impl Role {
@@ -31,14 +32,20 @@ impl Role {
             Role::Workgroups if value > 1 << 20 => value,
             Role::Workgroups => bucket(value, 1),
             Role::Bytes => bucket(value, 4096),
+            // An idle turn costs a dispatch, so these come in eight values for each doubling.
+            Role::Turns => rounded(value, 8, 1),
         }
     }
 }
 
 /// Rounds up to one of four values for each doubling, and to a multiple of `least`.
 fn bucket(value: i64, least: u64) -> i64 {
+    rounded(value, 4, least)
+}
+
+fn rounded(value: i64, per_doubling: u64, least: u64) -> i64 {
     let value = value.clamp(0, 1 << 62) as u64;
-    value.next_multiple_of((value.next_power_of_two() / 8).max(least)) as i64
+    value.next_multiple_of((value.next_power_of_two() / (2 * per_doubling)).max(least)) as i64
 }
 
 /// A number that decides a launch.
@@ -66,7 +73,8 @@ pub enum Pointer {
     /// This word of the parameter block.
     Parameter(usize),
     Fault,
-    FirstWorkgroup,
+    /// The first workgroup of a part, or the number of a turn.
+    Counter,
 }
 
 pub struct Choice {
@@ -75,6 +83,8 @@ pub struct Choice {
     pub workgroups: Quantity,
     /// Absent if the kernel cannot be launched in parts.
     pub parts: Option<Quantity>,
+    /// The position of the argument that counts its turns, and how many there are.
+    pub turns: Option<(usize, Quantity)>,
     pub arguments: Vec<Pointer>,
 }
 
@@ -164,7 +174,7 @@ impl Analysis<'_> {
         let start = self.words();
         match &argument {
             Argument::Fault => return Pointer::Fault,
-            Argument::FirstWorkgroup => return Pointer::FirstWorkgroup,
+            Argument::FirstWorkgroup | Argument::Turn(_) => return Pointer::Counter,
             Argument::Buffer(Buffer::Constant(index)) => return Pointer::Constant(*index),
             Argument::Buffer(Buffer::Temporary(index)) => return Pointer::Temporary(*index),
             Argument::Buffer(buffer) => self.addresses.push((start, *buffer)),
@@ -180,14 +190,16 @@ impl Analysis<'_> {
         let input = |buffer| if let Buffer::Input(index) = buffer { Some(index) } else { None };
         let inputs = launch.buffers().filter_map(input).collect();
         let Launch { variants, unless_same, nodes, flops, bytes, nanoseconds, .. } = launch;
-        let parts = self.options.parts(&nanoseconds);
         let unless_same = unless_same.filter(|pair| pair.iter().all(|buffer| buffer.is_indirect()));
         let unless_same = unless_same.map(|pair| self.pairs.position(pair));
         let choices = variants.into_iter().map(|variant| Choice {
             condition: self.quantity(Role::Condition, variant.condition.clone()),
             kernel: variant.kernel,
             workgroups: self.quantity(Role::Workgroups, variant.workgroups.clone()),
-            parts: variant.is_divisible().then(|| self.quantity(Role::Workgroups, parts.clone())),
+            parts: variant
+                .is_divisible()
+                .then(|| self.quantity(Role::Workgroups, self.options.parts(&variant, &nanoseconds))),
+            turns: variant.turns().map(|(position, count)| (position, self.quantity(Role::Turns, count.clone()))),
             arguments: variant.arguments.into_iter().map(|argument| self.pointer(argument)).collect(),
         });
         Entry { choices: choices.collect(), unless_same, inputs, nodes, flops, bytes }

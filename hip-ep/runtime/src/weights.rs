@@ -123,7 +123,7 @@ impl Loader<'_> {
                 Argument::Buffer(Buffer::Constant(index)) => self.address(*index)?.bits(),
                 Argument::Buffer(_) => unreachable!("validated programs name only constants here"),
                 Argument::Fault => self.queue.fault_flag().bits(),
-                Argument::Sizes(_) | Argument::FirstWorkgroup => 0,
+                Argument::Sizes(_) | Argument::FirstWorkgroup | Argument::Turn(_) => 0,
             });
         }
         // Sizes go up last: uploading weights may wait for the stream, which frees what has been retired.
@@ -139,7 +139,7 @@ impl Loader<'_> {
             }
         }
         if workgroups > 0 {
-            let parts = variant.is_divisible().then(|| self.options.parts(&launch.nanoseconds).eval(&[]));
+            let parts = variant.is_divisible().then(|| self.options.parts(variant, &launch.nanoseconds).eval(&[]));
             let ready = self.kernels.ready(variant.kernel, workgroups, parts, arguments)?;
             self.kernels.launch(&ready, &mut self.queue.stream)?;
         }

@@ -144,6 +144,12 @@ def _(g):
     return g.LinearAttention(*inputs, update_rule="gated_delta", q_num_heads=2, kv_num_heads=2, outputs=2, **MICROSOFT)
 
 
+@model("rnn", cases=[{"n": 3, "batch": 5}])
+def _(g):
+    weights = [g.weight(F32, [2, 3 * 44, size], (-0.2, 0.2)) for size in (8, 44)]
+    return g.GRU(g.input(F32, ["n", "batch", 8]), *weights, hidden_size=44, direction="bidirectional", outputs=2)
+
+
 @functools.cache
 def candidates(name):
     """How many each of a model's problems has."""
@@ -167,7 +173,7 @@ def run(name, numbers, monkeypatch):
 def test_the_models_have_choices_in_every_family():
     families = {problem.split()[0] for name in MODELS for problem, count in candidates(name).items() if count > 1}
     assert families == {
-        *("pointwise", "rows", "scan", "sort", "gemm", "attention", "recurrence"),
+        *("pointwise", "rows", "scan", "sort", "gemm", "attention", "recurrence", "rnn"),
         *("split_k", "key_split", "expert_tile", "absorb"),
     }
 

@@ -62,3 +62,17 @@ func.func @main_graph(%x: tensor<1x4096xf16>, %w: tensor<4096x128x16xui8>, %s: t
       : (tensor<1x4096xf16>, tensor<4096x128x16xui8>, tensor<4096x128xf16>) -> tensor<1x4096xf16>
   return %y : tensor<1x4096xf16>
 }
+
+// -----
+
+// A workgroup takes all of 64 units, and only a few of 512.
+// CHECK: // rnn steps=? directions=1 batch=1 float32 units=64 gates=2+1
+// AMD-NEXT: use: block_m=1 team=2 threads=128
+// HOPPER-NEXT: use: block_m=1 team={{2 threads=128|4 threads=256}}
+// CHECK: // rnn steps=? directions=1 batch=1 float32 units=512 gates=4
+// CHECK-NEXT: use: block_m=1 team={{16|32}}
+func.func @main_graph(%x: tensor<?x1x8xf32>, %w: tensor<1x192x8xf32>, %r: tensor<1x192x64xf32>, %v: tensor<1x2048x8xf32>, %s: tensor<1x2048x512xf32>) -> (tensor<?x1x1x64xf32>, tensor<?x1x1x512xf32>) {
+  %y = "onnx.GRU"(%x, %w, %r) {hidden_size = 64 : si64} : (tensor<?x1x8xf32>, tensor<1x192x8xf32>, tensor<1x192x64xf32>) -> tensor<?x1x1x64xf32>
+  %z = "onnx.LSTM"(%x, %v, %s) {hidden_size = 512 : si64} : (tensor<?x1x8xf32>, tensor<1x2048x8xf32>, tensor<1x2048x512xf32>) -> tensor<?x1x1x512xf32>
+  return %y, %z : tensor<?x1x1x64xf32>, tensor<?x1x1x512xf32>
+}

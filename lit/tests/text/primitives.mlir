@@ -73,3 +73,11 @@ func.func @main_graph(%x: tensor<4x2xf16>) -> tensor<4x2xf16> attributes {onnx.g
       : (tensor<4x2xf16>) -> tensor<4x2xf16>
   return %last : tensor<4x2xf16>
 }
+
+// -----
+
+// CHECK: "hip.rnn"(%arg0, %arg1, %arg2) {first_backward = 1, phases = [{gates = 1, update = "float16 argument; {{.*}}; float32 0.5; float32 mul 1 3; yield 4 2"}]}
+func.func @main_graph(%weights: tensor<2x1x8x8xf16>, %first: tensor<2x3x8xf32>, %given: tensor<5x2x3x8xf16>) -> tensor<5x2x3x8xf32> {
+  %y, %last = "hip.rnn"(%weights, %first, %given) {first_backward = 1, phases = [{gates = 1, update = "float16 argument; float32 argument; float32 argument; float32 0.5; float32 mul 1 3; yield 4 2"}]} : (tensor<2x1x8x8xf16>, tensor<2x3x8xf32>, tensor<5x2x3x8xf16>) -> (tensor<5x2x3x8xf32>, tensor<2x3x8xf32>)
+  return %y : tensor<5x2x3x8xf32>
+}

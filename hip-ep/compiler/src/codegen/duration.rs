@@ -27,6 +27,8 @@ impl Fused<'_> {
             }
             // Each result reads and updates a column of the state.
             Op::Recurrence { .. } => (self.ty(node.outputs[0]).count() * &self.ty(node.inputs[1]).shape[2] * 6, 1_000),
+            // Its steps wait for each other, so that few compute units may be at work.
+            Op::Rnn { .. } => (self.flops_of(node)?, 200),
             // Of a row of 65,536, each key is compared 136 times.
             Op::Sort { .. } => (operand().count() * 136, 20),
             Op::Merge { .. } => (operand().count() * 24, 20),

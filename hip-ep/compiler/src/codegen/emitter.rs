@@ -59,6 +59,8 @@ pub struct Emitter<'k, 'g> {
     pub(super) magnitudes: BTreeSet<Expr>,
     pub(super) faults: bool,
     pub(super) lookups: Lookups,
+    /// How often it is launched in a row, if it has a `turn`, and a `workspace` that lasts through them.
+    pub(super) turns: Option<Expr>,
     pub accesses: Vec<Access>,
     /// How many values it has computed or loaded.
     pub(super) values: usize,
@@ -84,6 +86,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             magnitudes: BTreeSet::new(),
             faults: false,
             lookups: Lookups::default(),
+            turns: None,
             accesses: Vec::new(),
             values: 0,
             callee: None,

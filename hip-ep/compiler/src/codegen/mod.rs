@@ -16,6 +16,7 @@ mod patch;
 mod pointwise;
 mod recurrence;
 mod repeats;
+mod rnn;
 mod rows;
 mod scalar;
 mod scatter;
@@ -64,7 +65,7 @@ struct Fused<'g> {
     definitions: FxHashMap<ValueId, &'g Node>,
     /// The products that are only summed, and so may be contracted into their sums.
     summed: FxHashSet<ValueId>,
-    /// The buffers of its operands, then those of its results.
+    /// The buffers of its operands, then those of its results, then any workspace.
     buffers: Vec<Buffer>,
     /// The kernel before it, if it does that one's work whenever it has a single row.
     absorbed: Option<&'g Fused<'g>>,
@@ -143,6 +144,10 @@ impl<'g> Fused<'g> {
                 let depth = &self.ty(node.inputs[0]).shape[2] + &self.ty(node.inputs[2]).shape[2];
                 Some(self.ty(node.inputs[3]).count() * depth * 2)
             }
+            Op::Rnn { .. } => {
+                let weights = &self.ty(node.inputs[0]).shape;
+                Some(self.ty(node.outputs[0]).count() * &weights[1] * &weights[3] * 2)
+            }
             _ => None,
         }
     }
@@ -169,6 +174,7 @@ impl<'g> Fused<'g> {
                     Op::Recurrence { delta } => {
                         self.stage(describe::recurrence(self, node, delta), |p, c| recurrence::emit(self, node, p, c))
                     }
+                    Op::Rnn { .. } => self.stage(rnn::describe(self, node), |p, c| rnn::emit(self, node, p, c)),
                     Op::Scan(combine) => {
                         self.stage::<Scan>(describe::ordered(self, node), |_, c| ordered::scan(self, node, combine, c))
                     }

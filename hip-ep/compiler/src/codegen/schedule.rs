@@ -10,7 +10,7 @@ use super::aliases::Aliases;
 use super::repeats::Repeats;
 use super::sharing::{Number, share};
 use super::source::Draft;
-use super::{Alternative, Fused, describe};
+use super::{Alternative, Fused, describe, rnn};
 use crate::analysis::{is_harmless, is_static};
 use crate::plan::structure::AbsorbConfig;
 use crate::plan::{Config, Planner, Planning, Site};
@@ -257,6 +257,10 @@ impl<'g> Scheduler<'g> {
                 }
             }
         }
+        let workspace = rnn::workspace_bytes(self.graph, node).map(|bytes| {
+            steps.segment.temporaries.push(bytes);
+            Buffer::Temporary(steps.segment.temporaries.len() - 1)
+        });
 
         let previous = if at_load { steps.latest } else { steps.latest.replace(node) };
         if self.trial.as_ref().is_some_and(|trial| !trial.kernels.contains(&node.outputs[0])) {
@@ -280,6 +284,7 @@ impl<'g> Scheduler<'g> {
             _ => None,
         });
         let mut fused = prepare(node, kernel);
+        fused.buffers.extend(workspace);
         fused.trial = self.trial.as_ref().map(|trial| trial.configs);
         let absorbs = |problem| planner.plan(&problem).chosen.iter().all(|(_, c): &(_, AbsorbConfig)| c.absorb);
         fused.absorbed = producer.as_ref().filter(|producer| describe::absorb(&fused, producer).is_some_and(absorbs));

@@ -172,6 +172,10 @@ impl<'k, 'g> Emitter<'k, 'g> {
                 .for_each(|size| _ = writeln!(s.head, "  const Index s{size} = (Index)sizes[{size}];"));
             s.add("const i64* __restrict__", "sizes", Argument::Sizes(self.sizes.clone()));
         }
+        if let Some((turns, &workspace)) = self.turns.as_ref().zip(fused.buffers.last()) {
+            s.add("float*", "workspace", Argument::Buffer(workspace));
+            s.add("u64", "turn", Argument::Turn(turns.clone()));
+        }
         if self.faults {
             s.add("u32*", "fault", Argument::Fault);
         }

@@ -355,7 +355,7 @@ impl<'g> Fuser<'g> {
             // An operand is read once for each tile along the other's rows.
             Op::Contract if result.shape[2 - position].never_exceeds(&64.into()) => Some(REPEATED_COST),
             Op::Contract | Op::Sort { .. } | Op::Merge { .. } => Some(0),
-            Op::QuantizedContract { .. } if position == 0 => Some(0),
+            Op::QuantizedContract { .. } | Op::Rnn { .. } if position == 0 => Some(0),
             // Keys and values are read once for each tile of queries, and a bias once. Pages are read where they lie.
             Op::Attention { .. } if position == 1 || position == 2 => {
                 Some(if self.is_looked_up(node.inputs[position]) { REPEATED_COST } else { 0 })

@@ -4,6 +4,7 @@ mod assume;
 mod builder;
 mod control;
 mod decline;
+mod formula;
 mod host;
 mod ideal;
 mod integers;

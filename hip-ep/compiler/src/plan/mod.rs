@@ -13,6 +13,7 @@ pub(crate) mod ordered;
 pub(crate) mod patch;
 pub(crate) mod pointwise;
 pub(crate) mod recurrence;
+pub(crate) mod rnn;
 pub(crate) mod rows;
 mod rules;
 mod site;

@@ -4,7 +4,7 @@
 
 use super::attributes::{Attributes, Result};
 use super::syntax::{Attr, Commas, Dictionary};
-use crate::{Combine, Expr, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Piece, ScalarOp, Store};
+use crate::{Combine, Expr, Formula, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Phase, Piece, ScalarOp, Store};
 
 /// A dictionary from `name = value` pairs.
 macro_rules! attrs {
@@ -33,6 +33,10 @@ pub fn write(op: &Op) -> Dictionary {
         Op::Sort { descending } => attrs![descending = descending],
         Op::Merge { descending, run } => attrs![descending = descending, run = run],
         Op::Recurrence { delta } => attrs![delta = delta],
+        Op::Rnn { first_backward, phases } => {
+            let phases = phases.iter().map(|phase| attrs![gates = &phase.gates, update = &phase.update.to_string()]);
+            attrs![first_backward = first_backward, phases = Attr::list(phases)]
+        }
         Op::QuantizedContract { bits, block, relaxed: false } => attrs![bits = bits, block = block],
         Op::QuantizedContract { bits, block, relaxed } => attrs![bits = bits, block = block, relaxed = relaxed],
         Op::Attention { scale, softcap, zero_nan } => attrs![scale = scale, softcap = softcap, zero_nan = zero_nan],
@@ -87,6 +91,12 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
         "merge" => Op::Merge { descending: a.flag("descending")?, run: a.expr("run", &[])? },
         "suppress" => Op::Suppress,
         "recurrence" => Op::Recurrence { delta: a.flag("delta")? },
+        "rnn" => Op::Rnn {
+            first_backward: a.integer("first_backward")?,
+            phases: a.records("phases", |a, _| {
+                Ok(Phase { gates: a.integer("gates")?, update: a.named("update", Formula::parse)? })
+            })?,
+        },
         "quantized_contract" => Op::QuantizedContract {
             bits: a.integer("bits")?,
             block: a.integer("block")?,

@@ -272,6 +272,14 @@ def _(g: Graph) -> Any:
     return g.MatMulNBits(g.input(F32, [40, 128]), *parts, K=128, N=64, block_size=32, accuracy_level=4, **MICROSOFT)
 
 
+@graph("lstm-whole-sequences", "LSTM", 4, 128)
+@graph("lstm-steps", "LSTM", 4, 256)
+@graph("gru-steps", "GRU", 3, 256)
+def _(g: Graph, operator: str, gates: int, units: int) -> Any:
+    weights = [g.weight(F32, [2, gates * units, depth]) for depth in (64, units)]
+    return g.op(operator, g.input(F32, ["n", 2, 64]), *weights, hidden_size=units, direction="bidirectional")
+
+
 @graph("suppression")
 def _(g: Graph) -> Any:
     return g.NonMaxSuppression(g.input(F32, [1, 5000, 4]), g.input(F32, [1, 2, 5000]), [100], [0.5])
