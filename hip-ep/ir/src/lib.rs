@@ -22,7 +22,7 @@ pub use formula::{Formula, Term};
 pub use graph::{Block, Graph, Node, Value, ValueId};
 pub use minifloat::{Minifloat, Specials};
 pub use onnx::{Attribute, OnnxOp};
-pub use op::{Combine, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Phase, Piece, ScalarOp, Store};
+pub use op::{Combine, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Phase, Piece, ScalarOp, Store, Window};
 pub use precision::{Mixing, Precision};
 pub use types::{DType, TensorType, Type};
 pub use verify::{Violation, verify};

@@ -67,6 +67,9 @@ pub enum Op {
         /// Whether the model lets a `float32` `a` be rounded to a half type.
         relaxed: bool,
     },
+    /// `result[n, y, x, c] = Σ image[n, p, q, c] · weights[i, j, c]`, where the two windows give `p` from `y` and `i`,
+    /// and `q` from `x` and `j`. Outside the image are zeros. The weights have a fixed shape.
+    Depthwise([Window; 2]),
     /// Softmax attention. The operands are `q[g, m, d]`, `k[g, n, d]` and `v[g, n, e]` of a half type or `float32`;
     /// a `float32` `bias[g, m, n]`; and per query, in `[g, m]`, the `int32` first key and end of the keys that it sees, and a
     /// `float32` logit that takes part in the softmax without a value. A query that sees no key yields zeros.
@@ -150,6 +153,10 @@ impl Op {
         }
     }
 
+    pub fn is_depthwise_type(dtype: DType) -> bool {
+        matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64 | DType::I32)
+    }
+
     /// The name in MLIR text, after the dialect's.
     pub fn name(&self) -> &str {
         match self {
@@ -171,6 +178,7 @@ impl Op {
             Self::Suppress => "suppress",
             Self::Contract => "contract",
             Self::QuantizedContract { .. } => "quantized_contract",
+            Self::Depthwise(_) => "depthwise",
             Self::Attention { .. } => "attention",
             Self::Recurrence { .. } => "recurrence",
             Self::Rnn { .. } => "rnn",
@@ -189,7 +197,7 @@ impl Op {
     pub fn is_anchor(&self) -> bool {
         self.is_contraction()
             || matches!(self, Self::Attention { .. } | Self::Recurrence { .. } | Self::Scan(_))
-            || matches!(self, Self::Rnn { .. })
+            || matches!(self, Self::Depthwise(_) | Self::Rnn { .. })
             || self.is_sealed()
     }
 
@@ -213,6 +221,7 @@ impl Op {
             Self::Gather { index, limits } | Self::Scatter { index, limits, .. } => {
                 index.iter_mut().chain(limits).collect()
             }
+            Self::Depthwise(windows) => windows.iter_mut().map(|window| &mut window.before).collect(),
             Self::Check { condition, values, .. } => values.iter_mut().chain([condition]).collect(),
             Self::If { condition, symbols } => {
                 symbols.iter_mut().flat_map(|merged| &mut merged.values).chain([condition]).collect()
@@ -235,6 +244,14 @@ impl Op {
 pub struct Piece {
     pub condition: Expr,
     pub index: Vec<Expr>,
+}
+
+/// Along one axis of an [`Op::Depthwise`], tap `i` of output `y` is at `y · stride + i · dilation - before`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Window {
+    pub stride: i64,
+    pub dilation: i64,
+    pub before: Expr,
 }
 
 /// A part of a step of an [`Op::Rnn`].

@@ -225,6 +225,18 @@ fn tensor_signature(op: &Op, inputs: &[&TensorType], result: &TensorType) -> Out
             }
             _ => Err("needs shapes [g, m, k] and [g, n, k], and yields [g, m, n]"),
         },
+        (Op::Depthwise(windows), [image, weights]) => {
+            let ([n, _, _, c], [n2, _, _, c2], Some(&[(1..), (1..), (1..)])) =
+                (&image.shape[..], &result.shape[..], weights.fixed_shape().as_deref())
+            else {
+                return Err("needs four dimensions, and weights of three fixed ones");
+            };
+            require(n == n2 && c == c2 && *c == weights.shape[2], "needs one batch and one number of channels")?;
+            let mut steps = windows.iter().flat_map(|window| [window.stride, window.dilation]);
+            require(steps.all(|step| (1..1 << 31).contains(&step)), "has a stride or a dilation out of range")?;
+            require(Op::is_depthwise_type(result.dtype), "is not defined on this element type")?;
+            keeps_type(image).and(keeps_type(weights))
+        }
         (Op::QuantizedContract { bits, block, .. }, [a, words, scales, zeros]) => {
             require([2, 4, 8].contains(bits) && *block >= 16 && block.is_power_of_two(), "has an unknown packing")?;
             require([a, words, scales, zeros, &result].iter().all(|ty| ty.rank() == 3), "needs three dimensions")?;

@@ -83,6 +83,12 @@ def _(g):
     return g.Conv(y, g.weight(F16, [40, 72, 1, 1], (-0.2, 0.2)))
 
 
+@model("depthwise")
+def _(g):
+    x, weights = g.input(F16, [2, 8, 19, 13]), g.weight(F16, [8, 1, 3, 3])
+    return g.Conv(x, weights, g.weight(F16, [8]), group=8, strides=[1, 2], dilations=[2, 1], pads=[2, 1, 1, 0])
+
+
 @model("split-k")
 def _(g):
     y = g.MatMul(g.input(F16, [1, 20, 1536]), g.weight(F16, [1536, 40], (-0.1, 0.1)))
@@ -173,7 +179,7 @@ def run(name, numbers, monkeypatch):
 def test_the_models_have_choices_in_every_family():
     families = {problem.split()[0] for name in MODELS for problem, count in candidates(name).items() if count > 1}
     assert families == {
-        *("pointwise", "rows", "scan", "sort", "gemm", "attention", "recurrence", "rnn"),
+        *("pointwise", "rows", "scan", "sort", "gemm", "attention", "recurrence", "rnn", "depthwise"),
         *("split_k", "key_split", "expert_tile", "absorb"),
     }
 

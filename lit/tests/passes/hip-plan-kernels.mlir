@@ -76,3 +76,14 @@ func.func @main_graph(%x: tensor<?x1x8xf32>, %w: tensor<1x192x8xf32>, %r: tensor
   %z = "onnx.LSTM"(%x, %v, %s) {hidden_size = 512 : si64} : (tensor<?x1x8xf32>, tensor<1x2048x8xf32>, tensor<1x2048x512xf32>) -> tensor<?x1x1x512xf32>
   return %y, %z : tensor<?x1x1x64xf32>, tensor<?x1x1x512xf32>
 }
+
+// -----
+
+// A small image gets smaller blocks, and so more threads.
+// CHECK: // depthwise batch=? height=14 width=14 channels=384 window=7x7 stride=1x1 dilation=1x1 float16
+// CHECK-NEXT: if {{.*}}s0{{.*}}: block_h={{[124]}}
+// CHECK-NEXT: use: block_h=7
+func.func @main_graph(%x: tensor<?x384x14x14xf16>, %w: tensor<384x1x7x7xf16>) -> tensor<?x384x14x14xf16> {
+  %y = "onnx.Conv"(%x, %w) {group = 384 : si64, pads = [3, 3, 3, 3]} : (tensor<?x384x14x14xf16>, tensor<384x1x7x7xf16>) -> tensor<?x384x14x14xf16>
+  return %y : tensor<?x384x14x14xf16>
+}

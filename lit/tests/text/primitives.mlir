@@ -81,3 +81,11 @@ func.func @main_graph(%weights: tensor<2x1x8x8xf16>, %first: tensor<2x3x8xf32>, 
   %y, %last = "hip.rnn"(%weights, %first, %given) {first_backward = 1, phases = [{gates = 1, update = "float16 argument; float32 argument; float32 argument; float32 0.5; float32 mul 1 3; yield 4 2"}]} : (tensor<2x1x8x8xf16>, tensor<2x3x8xf32>, tensor<5x2x3x8xf16>) -> (tensor<5x2x3x8xf32>, tensor<2x3x8xf32>)
   return %y : tensor<5x2x3x8xf32>
 }
+
+// -----
+
+// CHECK: "hip.depthwise"(%arg0, %arg1) {windows = [{stride = 2, dilation = 1, before = "mod(s0, 2)"}, {stride = 1, dilation = 3, before = "0"}]}
+func.func @main_graph(%image: tensor<1x?x9x8xf32, "1, s0, 9, 8">, %weights: tensor<3x2x8xf32>) -> tensor<1x4x6x8xf32> {
+  %y = "hip.depthwise"(%image, %weights) {windows = [{stride = 2, dilation = 1, before = "mod(s0, 2)"}, {stride = 1, dilation = 3, before = "0"}]} : (tensor<1x?x9x8xf32>, tensor<3x2x8xf32>) -> tensor<1x4x6x8xf32>
+  return %y : tensor<1x4x6x8xf32>
+}

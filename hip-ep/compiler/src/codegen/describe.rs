@@ -21,13 +21,13 @@ use crate::plan::structure::Absorb;
 /// The shortest step of any tile.
 const PROBED_ROW_BYTES: i64 = 64;
 
-fn work(e: &Emitter<'_, '_>) -> Work {
+pub fn work(e: &Emitter<'_, '_>) -> Work {
     let stores = e.accesses.iter().filter(|access| access.stores).count();
     Work { loads: e.accesses.len() - stores, stores, values: e.values }
 }
 
 /// The vectors that divide `count`, from the widest that is no wider than `widest` down to 1.
-fn vectors(count: &Expr, widest: i64) -> impl Iterator<Item = i64> {
+pub fn vectors(count: &Expr, widest: i64) -> impl Iterator<Item = i64> {
     [8, 4, 2].into_iter().filter(move |&vector| vector <= widest && divisible(count, vector)).chain([1])
 }
 

@@ -4,6 +4,7 @@
 
 mod aliases;
 mod attention;
+mod depthwise;
 mod describe;
 mod duration;
 mod emitter;
@@ -144,6 +145,9 @@ impl<'g> Fused<'g> {
                 let depth = &self.ty(node.inputs[0]).shape[2] + &self.ty(node.inputs[2]).shape[2];
                 Some(self.ty(node.inputs[3]).count() * depth * 2)
             }
+            Op::Depthwise(_) => {
+                Some(self.ty(node.outputs[0]).count() * Expr::product(&self.ty(node.inputs[1]).shape[..2]) * 2)
+            }
             Op::Rnn { .. } => {
                 let weights = &self.ty(node.inputs[0]).shape;
                 Some(self.ty(node.outputs[0]).count() * &weights[1] * &weights[3] * 2)
@@ -175,6 +179,9 @@ impl<'g> Fused<'g> {
                         self.stage(describe::recurrence(self, node, delta), |p, c| recurrence::emit(self, node, p, c))
                     }
                     Op::Rnn { .. } => self.stage(rnn::describe(self, node), |p, c| rnn::emit(self, node, p, c)),
+                    Op::Depthwise(_) => {
+                        self.stage(depthwise::describe(self, node), |p, c| depthwise::emit(self, node, p, c))
+                    }
                     Op::Scan(combine) => {
                         self.stage::<Scan>(describe::ordered(self, node), |_, c| ordered::scan(self, node, combine, c))
                     }

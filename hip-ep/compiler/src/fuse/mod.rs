@@ -352,6 +352,7 @@ impl<'g> Fuser<'g> {
             Op::View(index) if repeats(index) || grows() => Some(REPEATED_COST),
             Op::Join(pieces) if repeats(&pieces[position].index) => Some(REPEATED_COST),
             Op::Gather { .. } if position == 0 && grows() => Some(REPEATED_COST),
+            Op::Depthwise(_) => Some(REPEATED_COST),
             // An operand is read once for each tile along the other's rows.
             Op::Contract if result.shape[2 - position].never_exceeds(&64.into()) => Some(REPEATED_COST),
             Op::Contract | Op::Sort { .. } | Op::Merge { .. } => Some(0),

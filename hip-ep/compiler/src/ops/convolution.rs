@@ -1,6 +1,6 @@
 //! Convolution, as a contraction over a view of the input's windows.
 
-use hip_ep_ir::{Combine, Expr};
+use hip_ep_ir::{Combine, Expr, Op, TensorType, Window};
 
 use super::window::{self, Slide, channels_first, channels_last};
 use super::{Family, Lowered, activation, one};
@@ -49,19 +49,41 @@ pub fn correlate<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide], group
     }
 }
 
-/// With one channel to a group there is no matrix to multiply: each output sums its own few taps.
+/// With one channel to a group there is no matrix to multiply: each output sums its own few taps. What the primitive
+/// does not take, such as a volume, is a reduction.
 fn depthwise<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide]) -> Tensor<'b> {
     let (last, filters) = (slides.len() + 1, weights.dim(0));
-    let windows = window::windows(x.materialize(), slides, x.like(0));
-    let mut shape = windows.shape();
+    let mut shape = x.shape();
     shape[last] = filters.clone();
-    let windows = windows.view(&shape, |at| {
+    let x = x.materialize().view(&shape, |at| {
         let mut index = at.to_vec();
         index[last] = at[last].div_floor(filters.div_floor(x.dim(last)));
         index
     });
-    let taps = weights.reshape(&shape[last..]).move_axis(0, slides.len()).materialize().move_axis(slides.len(), 0);
-    (windows.widened() * taps.widened()).reduce_last(Combine::Sum, slides.len()).narrowed(x.dtype())
+    let window: Vec<Expr> = [&filters].into_iter().chain(slides.iter().map(|slide| &slide.kernel)).cloned().collect();
+    let taps = weights.reshape(&window).move_axis(0, slides.len()).materialize();
+    let is_fixed = window.iter().all(|size| size.as_const().is_some_and(|size| (1..1 << 24).contains(&size)));
+    if slides.len() > 2
+        || !is_fixed
+        || !Op::is_depthwise_type(x.dtype())
+        || taps.dtype() != x.dtype()
+        || x.count().is(0)
+    {
+        let products = window::windows(x, slides, x.like(0)).widened() * taps.move_axis(slides.len(), 0).widened();
+        return products.reduce_last(Combine::Sum, slides.len()).narrowed(x.dtype());
+    }
+    // A line is an image of one column.
+    let planar = |mut shape: Vec<Expr>| {
+        shape.splice(shape.len() - 1..shape.len() - 1, (slides.len() == 1).then(|| 1.into()));
+        shape
+    };
+    let windows = [0, 1].map(|axis| match slides.get(axis) {
+        Some(slide) => Window { stride: slide.stride, dilation: slide.dilation, before: slide.before.clone() },
+        None => Window { stride: 1, dilation: 1, before: 0.into() },
+    });
+    let result = window::result_shape(&x.dim(0), slides, &filters);
+    let operands = [x, taps].map(|operand| operand.reshape(&planar(operand.shape())));
+    x.b.emit(Op::Depthwise(windows), &operands, TensorType::new(x.dtype(), planar(result.clone()))).reshape(&result)
 }
 
 fn grouped<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide], groups: i64) -> Result<Tensor<'b>> {

@@ -6,6 +6,7 @@
 pub(crate) mod attention;
 pub(crate) mod attention_fma;
 mod choices;
+pub(crate) mod depthwise;
 pub(crate) mod gemm;
 mod gemm_space;
 pub(crate) mod gemv;
@@ -233,6 +234,11 @@ fn ranked<C>(configs: impl IntoIterator<Item = C>, cost: impl Fn(&C) -> f64) -> 
     let mut costed: Vec<(f64, C)> = configs.into_iter().map(|config| (cost(&config), config)).collect();
     costed.sort_by(|a, b| a.0.total_cmp(&b.0));
     costed.into_iter().map(|(_, config)| config).collect()
+}
+
+/// Of a compute unit. Each holds up to 16 waves.
+fn simds(hardware: &Hardware) -> i64 {
+    power_of_two(hardware.waves_per_compute_unit / 16)
 }
 
 /// How many doublings lie between two numbers.

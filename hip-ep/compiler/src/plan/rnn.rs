@@ -5,14 +5,13 @@ use hip_ep_program::Hardware;
 use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 
-use super::{Machine, Problem, div_ceil, power_of_two, powers, ranked};
+use super::{Machine, Problem, div_ceil, power_of_two, powers, ranked, simds};
 
 /// The state of one sequence must fit the LDS of every GPU.
 pub const MOST_UNITS: i64 = 8192;
 /// The steps of one launch, which a watchdog must not find too long.
 const SPAN: i64 = 4096;
 const MOST_SEQUENCES: i64 = 8;
-const WAVES_PER_SIMD: i64 = 16;
 /// The registers that a thread needs beside its weights and sums.
 const SPARE_REGISTERS: i64 = 44;
 /// Of the weights that a thread uses once. More would leave no room for the next step's workgroups.
@@ -65,11 +64,6 @@ pub struct RnnLayout {
     pub turns: Expr,
     #[serde(skip)]
     pub workgroups: Expr,
-}
-
-/// Of a compute unit.
-fn simds(hardware: &Hardware) -> i64 {
-    power_of_two(hardware.waves_per_compute_unit / WAVES_PER_SIMD)
 }
 
 impl Rnn {

@@ -4,7 +4,9 @@
 
 use super::attributes::{Attributes, Result};
 use super::syntax::{Attr, Commas, Dictionary};
-use crate::{Combine, Expr, Formula, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Phase, Piece, ScalarOp, Store};
+use crate::{
+    Combine, Expr, Formula, Kernel, KernelKind, LoopSymbol, MergedSymbol, Op, Phase, Piece, ScalarOp, Store, Window,
+};
 
 /// A dictionary from `name = value` pairs.
 macro_rules! attrs {
@@ -33,6 +35,10 @@ pub fn write(op: &Op) -> Dictionary {
         Op::Sort { descending } => attrs![descending = descending],
         Op::Merge { descending, run } => attrs![descending = descending, run = run],
         Op::Recurrence { delta } => attrs![delta = delta],
+        Op::Depthwise(windows) => {
+            let window = |it: &Window| attrs![stride = &it.stride, dilation = &it.dilation, before = &it.before];
+            attrs![windows = Attr::list(windows.iter().map(window))]
+        }
         Op::Rnn { first_backward, phases } => {
             let phases = phases.iter().map(|phase| attrs![gates = &phase.gates, update = &phase.update.to_string()]);
             attrs![first_backward = first_backward, phases = Attr::list(phases)]
@@ -91,6 +97,16 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
         "merge" => Op::Merge { descending: a.flag("descending")?, run: a.expr("run", &[])? },
         "suppress" => Op::Suppress,
         "recurrence" => Op::Recurrence { delta: a.flag("delta")? },
+        "depthwise" => {
+            let windows = a.records("windows", |a, _| {
+                Ok(Window {
+                    stride: a.integer("stride")?,
+                    dilation: a.integer("dilation")?,
+                    before: a.expr("before", &[])?,
+                })
+            })?;
+            Op::Depthwise(windows.try_into().map_err(|_| "needs two windows")?)
+        }
         "rnn" => Op::Rnn {
             first_backward: a.integer("first_backward")?,
             phases: a.records("phases", |a, _| {
