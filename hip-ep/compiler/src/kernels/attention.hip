@@ -152,10 +152,11 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
   Feed<typename C::Q, Index, FetchQ> q{fetch_q, g, first_row, rows - 1};
   // Keys lie in an order that gives each thread the scores of neighbouring ones.
   Index next;
-  auto keys_of = [&](Index g, Index position, Index step, Index chunk)
-                     LAMBDA { return fetch_k(g, least<Index>(next + key_at(position), high - 1), step, chunk); };
-  auto values_of = [&](Index g, Index position, Index step, Index chunk)
-                       LAMBDA { return fetch_v(g, least<Index>(next + value_at(position), high - 1), step, chunk); };
+  auto row_of = [&](auto fetch, Index key, Index chunk)
+                    LAMBDA { return unless_repeated(fetch(g, least(key, high - 1), 0, chunk), key >= high); };
+  auto keys_of = [&](Index, Index at, Index, Index chunk) LAMBDA { return row_of(fetch_k, next + key_at(at), chunk); };
+  auto values_of = [&](Index, Index at, Index, Index chunk)
+                       LAMBDA { return row_of(fetch_v, next + value_at(at), chunk); };
   Feed<typename C::K, Index, decltype(keys_of)> k{keys_of, g, 0, BLOCK_N - 1};
   ValueFeed<typename C::V, Index, decltype(values_of)> v{{values_of, g, 0, BLOCK_N - 1}};
   auto start = [&](char* tile, Index key) LAMBDA {

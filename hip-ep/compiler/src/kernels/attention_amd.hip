@@ -6,7 +6,7 @@ constexpr int OWN_QUERIES = 1;
 DEVICE u32 own_query(int) { return thread_id() % 16; }
 DEVICE int query_slot(int) { return 0; }
 // The column of an element of the output.
-DEVICE u32 block_column(int element) { return acc_row(thread_id() % WAVE_SIZE, element); }
+DEVICE u32 block_column(int element) { return acc_row(element); }
 // A thread's scores in a block are two quads, each of one query and of four neighbouring keys.
 DEVICE int quad_element(int quad, int at) { return 4 * quad + at; }
 DEVICE u32 quad_key(int quad) { return thread_id() % WAVE_SIZE / 16 * 8 + 4 * quad; }
@@ -24,7 +24,6 @@ template <typename T> DEVICE void multiply_block(const Fragment& queries, const 
 }
 
 DEVICE float larger_number(float a, float b) { return __builtin_fmaxf(a, b); }
-DEVICE float acc_at(const Accumulator& acc, int element) { return acc[element]; }
 DEVICE void set_acc(Accumulator& acc, int element, float value) { acc[element] = value; }
 
 template <typename T> DEVICE Fragment as_operand(const Accumulator& weights) {

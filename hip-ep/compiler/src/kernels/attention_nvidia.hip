@@ -5,7 +5,7 @@ constexpr int OWN_QUERIES = 2;
 DEVICE u32 own_query(int slot) { return thread_id() % WAVE_SIZE / 4 + 8 * slot; }
 DEVICE int query_slot(int element) { return element / 2 % 2; }
 // The column of an element of the output.
-DEVICE u32 block_column(int element) { return element / 4 * 8 + thread_id() % 4 * 2 + element % 2; }
+DEVICE u32 block_column(int element) { return acc_column(element); }
 // A thread's scores in a block are two quads, each of one query and of four neighbouring keys.
 DEVICE int quad_element(int quad, int at) { return 2 * quad + at / 2 * 4 + at % 2; }
 DEVICE u32 quad_key(int) { return thread_id() % 4 * 4; }
@@ -23,7 +23,6 @@ template <typename T> DEVICE void multiply_block(const Fragment& queries, const 
 }
 
 DEVICE float larger_number(float a, float b) { return fmaxf(a, b); }
-DEVICE float acc_at(const Accumulator& acc, int element) { return acc.at[element]; }
 DEVICE void set_acc(Accumulator& acc, int element, float value) { acc.at[element] = value; }
 
 template <typename T> DEVICE Fragment as_operand(const Accumulator& weights) {

@@ -49,11 +49,14 @@ template <typename Tile, typename Index, typename Fetch> struct Feed {
 
   DEVICE void prime() {}
 
-  // Rows past the operand's end repeat its last; their results are never stored.
+  // Rows past the operand's end repeat its last, or are zeros; their results are never stored.
   DEVICE void start(char* tile, Index step) {
     step = uniform(step);
-    UNROLLED(TURNS)
-      start_copy(fetch(g, least<Index>(first_row + row(e), last_row), step, chunk(e)), held[e], place(tile, e));
+    UNROLLED(TURNS) {
+      const Index wanted = first_row + row(e);
+      start_copy(unless_repeated(fetch(g, least(wanted, last_row), step, chunk(e)), wanted > last_row), held[e],
+                 place(tile, e));
+    }
   }
 
   DEVICE void finish(char* tile) {

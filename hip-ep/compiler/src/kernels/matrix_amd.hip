@@ -41,6 +41,9 @@ template <typename I, typename T> DEVICE StoredChunk chunk_at(const T* base, I c
   else return {(const char*)(base + as_unsigned(common + own)), present};
 }
 
+// A row that is fetched again only to fill a tile comes from the first cache.
+template <typename Source> DEVICE Source unless_repeated(Source source, bool) { return source; }
+
 DEVICE void close_copies() {}
 template <int IN_FLIGHT> DEVICE void await_copies() {}
 
@@ -53,7 +56,7 @@ struct Fragment {
 };
 DEVICE u32 first_chunk(u32 lane) { return lane / 16; }
 DEVICE Fragment from_halves(Chunk own) { return {{own}}; }
-DEVICE u32 acc_row(u32 lane, int element) { return lane / 16 * 8 + element; }
+DEVICE u32 acc_row(int element) { return thread_id() % WAVE_SIZE / 16 * 8 + element; }
 
 typedef EXT_VECTOR(f16, 8) HalfOperand;
 typedef EXT_VECTOR(i16, 8) BrainOperand;
@@ -75,7 +78,7 @@ DEVICE Fragment from_halves(Chunk own) {
   }
   return both;
 }
-DEVICE u32 acc_row(u32 lane, int element) { return 2 * element + lane / 16; }
+DEVICE u32 acc_row(int element) { return 2 * element + thread_id() % WAVE_SIZE / 16; }
 
 typedef EXT_VECTOR(f16, 16) HalfOperand;
 typedef EXT_VECTOR(i16, 16) BrainOperand;
@@ -123,8 +126,10 @@ template <typename A, typename B> DEVICE void mma(A*, B*, const Fragment& a, con
 // Keeps the compiler from moving the products behind the wait for the next tile, which they are there to hide.
 DEVICE void settle(Accumulator& acc) { asm volatile("" : "+v"(acc)::"memory"); }
 
+DEVICE float acc_at(const Accumulator& acc, int element) { return acc[element]; }
+DEVICE u32 acc_column(int) { return thread_id() % 16; }
+
 // Writes a 16x16 block whose rows are PITCH apart.
 template <int PITCH> DEVICE void store_accumulator(float* block, const Accumulator& acc) {
-  const u32 lane = thread_id() % WAVE_SIZE;
-  UNROLLED(8) block[acc_row(lane, e) * PITCH + lane % 16] = acc[e];
+  UNROLLED(8) block[acc_row(e) * PITCH + acc_column(e)] = acc[e];
 }

@@ -18,6 +18,11 @@ DEVICE void start_copy(FilledChunk source, HeldChunk& held, char* destination) {
   else *(Chunk*)destination = source.filling();
 }
 DEVICE void finish_copy(FilledChunk*, const HeldChunk&, char*) {}
+// These copies pass the first cache by, so every repeat of a row would queue for one line of the second.
+template <typename Source> DEVICE Source unless_repeated(Source source, bool) { return source; }
+DEVICE StoredChunk unless_repeated(StoredChunk source, bool repeats) {
+  return {source.address, source.present && !repeats};
+}
 template <typename I> DEVICE I uniform(I value) { return value; }
 constexpr bool ASYNC_COPIES = true;
 DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -98,6 +103,10 @@ BYTE_MMA(u8, i8, "u8.s8")
 BYTE_MMA(u8, u8, "u8.u8")
 
 DEVICE void settle(Accumulator&) {}
+
+DEVICE float acc_at(const Accumulator& acc, int element) { return acc.at[element]; }
+DEVICE u32 acc_row(int element) { return thread_id() % WAVE_SIZE / 4 + element / 2 % 2 * 8; }
+DEVICE u32 acc_column(int element) { return element / 4 * 8 + thread_id() % 4 * 2 + element % 2; }
 
 // Writes a 16x16 block whose rows are PITCH apart.
 template <int PITCH> DEVICE void store_accumulator(float* block, const Accumulator& acc) {

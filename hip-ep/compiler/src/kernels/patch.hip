@@ -112,7 +112,9 @@ DEVICE void convolve(Index groups, Index images, Index height, Index width, Inde
                    least<Index>(along - x * STRIDE, C::TAPS_X - 1), step, chunk);
   };
   auto weights = [&](Index g, Index first_row, u32 row, Index step, u32 chunk) LAMBDA {
-    return fetch_b(g, least<Index>(first_row + row, n - 1), step, chunk / C::A::CHUNKS, chunk % C::A::CHUNKS);
+    const Index wanted = first_row + row;
+    return unless_repeated(fetch_b(g, least(wanted, n - 1), step, chunk / C::A::CHUNKS, chunk % C::A::CHUNKS),
+                           wanted >= n);
   };
   gemm<C, PatchEngine<C>, Index>(
       groups, images * tiles_y * tiles_x * C::BLOCK_M, n, steps, place, Pitched<decltype(pixels)>{pixels},

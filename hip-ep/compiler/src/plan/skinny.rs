@@ -42,8 +42,9 @@ pub struct SkinnyLayout {
 impl Gemm {
     pub fn skinny_layout(&self, hardware: &Hardware, c: &SkinnyConfig) -> SkinnyLayout {
         let (q, units, n) = self.streamed().expect("only weights that can be streamed have such a config");
-        let (threads, block) = (c.waves_n * c.waves_k * hardware.wave_size, hardware.matrix.block);
-        let epilogue = Epilogue { slices: c.waves_k, ..Epilogue::new([block, c.block_n], block, threads, self.ways) };
+        let threads = c.waves_n * c.waves_k * hardware.wave_size;
+        let epilogue =
+            Epilogue { slices: c.waves_k, ..Epilogue::new([c.block_m, c.block_n], c.block_m, threads, self.ways) };
         SkinnyLayout { threads, n, units, runs: q.runs(), epilogue, lds_bytes: epilogue.bytes(4) }
     }
 
@@ -59,9 +60,10 @@ impl Gemm {
         let registers = |c: &SkinnyConfig| {
             let tiles = c.block_n / c.waves_n / block;
             let per_tile = 8 + 2 * q.runs() * if q.fixed_zero { 1 } else { 2 };
-            c.depth * (8 * c.block_m / q.bits + tiles * per_tile) + 8 * tiles + 32
+            2 * c.depth * (8 * c.block_m / q.bits + tiles * per_tile) + c.block_m / 2 * tiles + 22
         };
-        let shapes = iproduct!(powers(hardware.matrix.least_rows, block), [1, 2, 3, 4], [1, 2], powers(1, 16), [1, 2]);
+        let shapes =
+            iproduct!(powers(hardware.matrix.least_rows, block), [1, 2, 3, 4, 7], [1, 2], powers(1, 16), [1, 2]);
         let configs = shapes.filter_map(|(block_m, tiles, waves_n, waves_k, depth)| {
             let c = SkinnyConfig { block_m, block_n: block * tiles * waves_n, waves_n, waves_k, depth, occupancy: 1 };
             let layout = self.skinny_layout(hardware, &c);
@@ -71,7 +73,7 @@ impl Gemm {
                 && waves_n * waves_k <= 16
                 && waves_k * depth <= turns
                 && c.block_n < n + block;
-            let occupancy = if hardware.needs_register_caps { most.min(16 / (waves_n * waves_k).max(1)) } else { 1 };
+            let occupancy = if hardware.needs_register_caps { most.min(24 / (waves_n * waves_k).max(1)) } else { 1 };
             is_legal.then_some(SkinnyConfig { occupancy, ..c })
         });
         ranked(configs, |c| {
@@ -79,7 +81,7 @@ impl Gemm {
             4.0 * octaves(c.block_m, m.clamp(8, block))
                 + octaves(waves, 16 * hardware.compute_units)
                 + octaves(c.block_n / c.waves_n, 2 * block)
-                + 0.5 * octaves(c.depth, 2)
+                + 0.5 * octaves(c.depth, 1)
                 + 0.5 * octaves(c.waves_n, 1)
         })
     }
