@@ -1,7 +1,7 @@
 """Time the steps that serving a decoder takes: a token, a draft of several, a batch, and a prompt of 2,048.
 
-The models have seeded int4 weights. A time is the median of a `Run` with the cache bound on the device, and a context of
-512; its logits stay there too. Needs an installation of hip-ep, onnx and onnxruntime, and room for one model in the
+The models have seeded int4 weights. A time is the median of a `Run` with the cache bound on the device, and a context
+of 512; its logits stay there too. Needs an installation of hip-ep, onnx and onnxruntime, and room for one model in the
 temporary folder.
 """
 

@@ -95,3 +95,14 @@ def test_narrow_and_grouped_convolutions_take_tall_tiles(dtype, channels, filter
     x[0, 0, 3, 3], x[1, -1, 9, 9] = np.nan, np.nan
     tiles = [launch["kernel"].split("_")[2] for launch in check(g, {"x": x}).launches if "x" in launch["kernel"]]
     assert int(tiles[-1].split("x")[0]) >= 64
+
+
+@pytest.mark.parametrize(
+    ("dtype", "each", "filters", "size", "attributes"),
+    [(F16, 4, 4, [9, "w"], {"strides": [1, 2], "pads": [1, 2, 0, 1]}), (F32, 3, 2, ["w"], {"pads": [1, 1]})],
+)
+def test_groups_of_a_few_channels(dtype, each, filters, size, attributes):
+    g = Graph()
+    weights = g.weight(dtype, [6 * filters, each, *[3] * len(size)])
+    result = check(g.output(g.Conv(g.input(dtype, [2, 6 * each, *size]), weights, group=6, **attributes)), {"w": 11})
+    assert all("mma" not in launch["kernel"] and "gemm" not in launch["kernel"] for launch in result.launches)

@@ -113,7 +113,11 @@ impl<'g> Fused<'g> {
 
     /// The most elements that a thread should handle at once: 16 bytes of the bulkiest buffers.
     fn widest_vector(&self) -> i64 {
-        if self.buffer_types().any(|ty| ty.dtype.bits() <= 16) { 8 } else { 4 }
+        // Wider results would go out in two halves, each with gaps.
+        let all = Expr::product(&self.kernel.space);
+        let stores_words =
+            self.node.outputs.iter().map(|&it| self.ty(it)).any(|ty| ty.dtype.bits() >= 32 && ty.count() == all);
+        if !stores_words && self.buffer_types().any(|ty| ty.dtype.bits() <= 16) { 8 } else { 4 }
     }
 
     /// The ONNX nodes that it computes. Literals are shared between nodes, so theirs say nothing.

@@ -6,6 +6,9 @@ use super::window::{self, Slide, channels_first, channels_last};
 use super::{Family, Lowered, activation, one};
 use crate::lower::{Onnx, Result, Tensor, ensure};
 
+/// Groups with no more channels than this would leave most of a matrix block empty.
+const MOST_THIN_CHANNELS: i64 = 4;
+
 pub const OPERATORS: Family = &[
     ("Conv", |n| one(channels_first(biased(n, n.input(0)?, n.input(1)?)?)?)),
     ("com.microsoft::FusedConv", fused_conv),
@@ -42,24 +45,32 @@ pub fn convolve<'b>(n: &Onnx<'_, 'b>, x: Tensor<'b>, weights: Tensor<'b>) -> Res
 
 /// Slides `weights[filter, channel, taps…]` over `x`. It and the result have their channels last.
 pub fn correlate<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide], groups: i64) -> Result<Tensor<'b>> {
-    if groups > 1 && weights.dim(1).is(1) {
-        Ok(depthwise(x, weights, slides))
+    let is_thin = weights.dim(1).as_const().is_some_and(|channels| (1..=MOST_THIN_CHANNELS).contains(&channels))
+        && weights.dim(0).never_exceeds(&(2 * MOST_THIN_CHANNELS * groups).into())
+        && slides.len() <= 2
+        && slides.last().is_some_and(|slide| slide.dilation == 1 && slide.kernel.as_const().is_some());
+    if groups > 1 && (is_thin || weights.dim(1).is(1)) {
+        Ok(depthwise(x, weights, slides, groups))
     } else {
         grouped(x, weights, slides, groups)
     }
 }
 
-/// With one channel to a group there is no matrix to multiply: each output sums its own few taps. What the primitive
-/// does not take, such as a volume, is a reduction.
-fn depthwise<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide]) -> Tensor<'b> {
-    let (last, filters) = (slides.len() + 1, weights.dim(0));
+/// With one channel to a group there is no matrix to multiply: each output sums its own few taps. A few channels count as
+/// further taps along the last axis. What the primitive does not take, such as a volume, is a reduction.
+fn depthwise<'b>(x: Tensor<'b>, weights: Tensor<'b>, slides: &[Slide], groups: i64) -> Tensor<'b> {
+    let (last, filters, each) = (slides.len() + 1, weights.dim(0), weights.dim(1).eval(&[]));
     let mut shape = x.shape();
-    shape[last] = filters.clone();
+    (shape[last - 1], shape[last]) = (&shape[last - 1] * each, filters.clone());
     let x = x.materialize().view(&shape, |at| {
-        let mut index = at.to_vec();
-        index[last] = at[last].div_floor(filters.div_floor(x.dim(last)));
-        index
+        let channel = at[last].div_floor(filters.div_floor(groups)) * each + at[last - 1].modulo(each);
+        [&at[..last - 1], &[at[last - 1].div_floor(each), channel]].concat()
     });
+    let (mut slides, weights) = (slides.to_vec(), weights.move_axis(1, last));
+    if let Some(Slide { kernel, stride, before, after, .. }) = slides.last_mut() {
+        (*kernel, *stride, *before, *after) = (&*kernel * each, *stride * each, &*before * each, &*after * each);
+    }
+    let slides = &slides[..];
     let window: Vec<Expr> = [&filters].into_iter().chain(slides.iter().map(|slide| &slide.kernel)).cloned().collect();
     let taps = weights.reshape(&window).move_axis(0, slides.len()).materialize();
     let is_fixed = window.iter().all(|size| size.as_const().is_some_and(|size| (1..1 << 24).contains(&size)));

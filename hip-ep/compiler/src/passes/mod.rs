@@ -85,7 +85,7 @@ pub const ALL: &[Pass] = &[
     },
     Pass {
         name: "hip-split-depth",
-        summary: "Compute a deep product with few tiles in parts, which the normalisation after it adds",
+        summary: "Compute a deep product with few tiles in parts, which the kernel after it adds",
         run: |graph, options| infallible(graph, |graph| split_depth::run(graph, options.planner())),
     },
     Pass {

@@ -1,6 +1,7 @@
 //! Splits reductions and scans of a few long rows into steps that each use the whole chip, and read memory in order.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use hip_ep_ir::{Atom, Combine, Expr, Graph, Node, Op, Piece, TensorType, ValueId};
 
@@ -11,6 +12,9 @@ use crate::analysis::{LONGEST_INDEX, index_length, is_one_to_one, source_coordin
 const MOST_ROWS: i64 = 64;
 const SHORTEST_ROW: i64 = 1 << 16;
 const PARTS: i64 = 128;
+/// Where the last axis and the others have such lengths, each step takes its own.
+const LAST_AXES: RangeInclusive<i64> = 256..=8192;
+const OUTER_AXES: RangeInclusive<i64> = 512..=16384;
 /// For rows that are interleaved, as channels are. The first step should have about this many totals.
 const INTERLEAVED_TOTALS: i64 = 1 << 17;
 const MOST_INTERLEAVED_PARTS: i64 = 512;
@@ -60,6 +64,12 @@ fn consecutive(r: &mut Rewriter<'_>, node: &Node, combine: Combine, axes: usize)
     // A dynamic length is taken to be long if it spans a whole tensor of several dimensions.
     if rows > MOST_ROWS || length.as_const().map_or(rows > 1 || axes < 2, |length| length < SHORTEST_ROW) {
         return None;
+    }
+    // Whatever computed the last axis, such as a normalisation, may be able to fold it too.
+    let last = r.graph.tensor(node.inputs[0]).shape.last()?.as_const().filter(|last| LAST_AXES.contains(last));
+    if last.zip(length.as_const()).is_some_and(|(last, length)| OUTER_AXES.contains(&(length / last))) {
+        let partial = reduced(r, node.inputs[0], combine, 1);
+        return Some(reduced(r, partial, combine, axes - 1));
     }
     let shape = [&kept[..], &[PARTS.into(), length.div_ceil(8 * PARTS) * 8]].concat();
     let (at, flat) = (Expr::coordinates(&shape), flattened(r, node));

@@ -1,14 +1,15 @@
-//! Splits the depth of a product that has too few tiles for the chip, where a normalisation follows it.
+//! Splits the depth of a product that has too few tiles for the chip.
 //!
-//! Each part is a group of its own with `float32` sums. The normalisation's kernel adds them, so no launch is added.
-//! Where the number of rows is dynamic the whole product stays too, and all but one are given no rows.
+//! Each part is a group of its own with sums of 32 bits. Where a normalisation follows, its kernel adds them, so no
+//! launch is added; if the number of rows is dynamic the whole product stays too, and all but one are given no rows.
+//! Elsewhere only a product of fixed sizes is split, since its epilogue moves to the kernel that adds the parts.
 
 use hip_ep_ir::{DType, Expr, Graph, Node, Op, Piece, ScalarOp, TensorType, ValueId};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::rewrite::{Rewriter, rewrite};
-use crate::plan::structure::SplitK;
+use crate::plan::structure::{SplitApart, SplitK};
 use crate::plan::{Planner, reachable};
 
 pub fn run(graph: &mut Graph, planner: Planner<'_>) {
@@ -21,7 +22,18 @@ pub fn run(graph: &mut Graph, planner: Planner<'_>) {
         let (rows, columns) = (&ty.shape[1], ty.shape[2].as_const().filter(|&columns| columns > 0)?);
         let is_normalised = reduced.get(&product).is_some_and(|lengths| lengths.contains(&ty.shape[2]));
         let is_linear = ty.shape[0].is(1) && !r.constants.contains(left) && r.constants.contains(right);
-        if !is_normalised || !is_linear || !r.graph.tensor(left).dtype.is_half() {
+        let dtype = r.graph.tensor(left).dtype;
+        if !is_linear {
+            return None;
+        }
+        let apart = rows.as_const().map(|m| SplitApart { dtype, m, n: columns, k: depth });
+        let is_fitted = is_normalised && dtype.is_half();
+        if let Some(apart) = apart.filter(|it| !is_fitted && it.worthwhile(&planner.machine).is_some()) {
+            let parts = planner.plan(&apart).variants()[0].1.split_k;
+            let sum = (parts > 1).then(|| in_parts(r, node, parts, rows))?;
+            return Some(r.insert(Op::Materialize, &[sum], ty));
+        }
+        if !is_fitted {
             return None;
         }
         let problem = SplitK { m: rows.clone(), n: columns, k: depth };
@@ -84,11 +96,12 @@ fn in_parts(r: &mut Rewriter<'_>, node: &Node, parts: i64, rows: &Expr) -> Value
     let right = r.graph.tensor(node.inputs[1]).clone();
     let (columns, depth) = (&right.shape[1], right.shape[2].div_floor(parts));
     let operands = [(node.inputs[0], rows), (node.inputs[1], columns)].map(|(operand, rows)| {
-        let ty = TensorType::new(right.dtype, [parts.into(), rows.clone(), depth.clone()]);
+        let ty = TensorType::new(r.graph.tensor(operand).dtype, [parts.into(), rows.clone(), depth.clone()]);
         let at = Expr::coordinates(&ty.shape);
         r.insert(Op::View(vec![0.into(), at[1].clone(), &at[0] * &depth + &at[2]]), &[operand], ty)
     });
-    let wide = |groups: i64| TensorType::new(DType::F32, [groups.into(), rows.clone(), columns.clone()]);
+    let sums = if right.dtype.is_byte() { DType::I32 } else { DType::F32 };
+    let wide = |groups: i64| TensorType::new(sums, [groups.into(), rows.clone(), columns.clone()]);
     let partial = r.insert(Op::Contract, &operands, wide(parts));
 
     let at = Expr::coordinates(&wide(1).shape);
@@ -100,7 +113,7 @@ fn in_parts(r: &mut Rewriter<'_>, node: &Node, parts: i64, rows: &Expr) -> Value
         r.insert(Op::Map(ScalarOp::Add), &[sum, term], wide(1))
     });
     match r.graph.tensor(node.outputs[0]).dtype {
-        DType::F32 => sum,
+        dtype if dtype == sums => sum,
         half => r.insert(Op::Map(ScalarOp::Narrow), &[sum], TensorType::new(half, wide(1).shape)),
     }
 }

@@ -145,7 +145,11 @@ impl Problem for Attention {
             let Lds { stages_offset, stage_bytes, .. } = self.layout(hardware, c).lds;
             stages_offset + c.stages * stage_bytes < hardware.lds_per_workgroup.min(USUAL_LDS)
         };
-        vec![(1.into(), [config(64, 2), config(32, 2)].into_iter().find(fits).unwrap_or(config(32, 1)))]
+        let usual = [config(64, 2), config(32, 2)].into_iter().find(fits).unwrap_or(config(32, 1));
+        // Twice the queries halve what is read of the keys, from the cache and from LDS.
+        let wide = AttentionConfig { block_m: 2 * usual.block_m, wave_m: 2 * usual.wave_m, ..usual };
+        let is_plenty = self.workgroups(&wide).at_least(hardware.compute_units * 5 / 2).and(self.queries.at_least(512));
+        vec![(if occupancy > 1 && is_plenty.is(1) { 1 } else { 0 }.into(), wide), (1.into(), usual)]
     }
 
     fn candidates(&self, hardware: &Hardware, sizes: &[i64]) -> Vec<AttentionConfig> {

@@ -128,6 +128,13 @@ pub struct Lds {
 pub const USUAL_GROUP_M: i64 = 8;
 
 impl Gemm {
+    /// Of operands that lie as they are, with nothing after it.
+    pub fn plain(dtype: DType, [groups, m, n, k]: [Expr; 4]) -> Self {
+        let (a, b, window, sliding, quantized, epilogue) = Default::default();
+        let (b_dtype, b_constant, ways, vector) = (dtype, true, 1, 1);
+        Self { dtype, b_dtype, groups, m, n, k, a, b, b_constant, window, sliding, quantized, ways, vector, epilogue }
+    }
+
     pub fn element_bytes(&self) -> i64 {
         i64::from(self.dtype.bits() / 8)
     }
@@ -195,6 +202,7 @@ impl Gemm {
         let is_capped =
             hardware.needs_register_caps && batch > 1 && self.has_matrix_cores(hardware) && self.quantized.is_none();
         let occupancy = if is_capped { hardware.occupancy(layout.threads, layout.lds.bytes, 1).clamp(1, 2) } else { 1 };
+        let occupancy = if row.occupancy > 0 { row.occupancy } else { occupancy };
         TileConfig { epilogue_batch: layout.epilogue.largest_batch(batch), occupancy, ..c }
     }
 
@@ -208,7 +216,7 @@ impl Gemm {
 
     /// The largest tile that is mostly filled and gives every compute unit more than one workgroup. Each tile expands
     /// quantised weights anew, so there it is enough to keep most units busy.
-    fn default_tiles(&self, Machine { hardware, rules }: &Machine) -> Vec<(Expr, Row)> {
+    fn default_tiles(&self, machine @ Machine { hardware, rules }: &Machine) -> Vec<(Expr, Row)> {
         let quantized = self.quantized.is_some();
         let rules = if self.dtype.is_byte() { rules.without_warpgroups() } else { rules };
         let (lone, table): (&[Row], _) = match self.has_matrix_cores(hardware) {
@@ -216,8 +224,16 @@ impl Gemm {
             false => (&[], &FMA_TILES[usize::from(self.dtype.bits() == 64)..]),
         };
         let fixed = [&self.groups, &self.m, &self.n].iter().all(|size| size.as_const().is_some());
-        if let Some(row) = self.balanced_tile(hardware, rules.rated_tiles) {
-            return vec![(1.into(), row)];
+        // No more stages than steps can fill.
+        let trimmed = |row: &Row| {
+            let steps = self.k.div_ceil(row.row_bytes / self.element_bytes()).as_const().unwrap_or(row.stages);
+            Row { stages: row.stages.min(steps.max(2) + 1 + row.lag), ..*row }
+        };
+        let narrow = if self.has_matrix_cores(hardware) { rules.narrow_tile } else { NARROW_FMA_TILE };
+        let is_narrow = !quantized && self.n.never_exceeds(&narrow.block[1].into());
+        // The ratings of pipelined tiles say nothing of products that only stream their rows.
+        if let Some((row, _)) = self.balanced_tile(machine).filter(|_| !(is_narrow && hardware.async_copies)) {
+            return vec![(1.into(), trimmed(&row))];
         }
         // Requantising makes epilogues long and various, so bytes get fewer kernels for each.
         let is_compiled = |row: &&Row| fixed || (row.general && !(self.dtype.is_byte() && row.block[0] > 64));
@@ -238,8 +254,7 @@ impl Gemm {
             (Some((_, smallest)), Some(deep)) if self.dtype.is_byte() => *smallest = Row { row_bytes: 256, ..deep },
             _ => {}
         }
-        let narrow = if self.has_matrix_cores(hardware) { rules.narrow_tile } else { NARROW_FMA_TILE };
-        if !quantized && self.n.never_exceeds(&narrow.block[1].into()) {
+        if is_narrow {
             choices.insert(0, (self.m.at_least(narrow.block[0]).and(count(&narrow).at_least(enough)), narrow));
         }
         if let [(when, row), ..] = &choices[..]
@@ -250,9 +265,8 @@ impl Gemm {
             choices.insert(0, (when.and(is_alone(row)), Row { stages: row.stages + 1, ..*row }));
         }
         let alone = |(position, row): (usize, &Row)| {
-            let steps = self.k.div_ceil(row.row_bytes / self.element_bytes()).as_const().unwrap_or(row.stages);
             let filled = if position == 0 { 1.into() } else { is_filled(row) };
-            (filled.and(is_alone(row)), Row { stages: row.stages.min(steps.max(2) + 1 + row.lag), ..*row })
+            (filled.and(is_alone(row)), trimmed(row))
         };
         lone.iter().filter(is_compiled).enumerate().map(alone).chain(choices).collect()
     }
@@ -296,7 +310,7 @@ impl Problem for Gemm {
             (condition, self.on_engine(hardware, row.warpgroups, self.fit(hardware, &row)))
         };
         let streamed = self.default_gemvs(machine).into_iter().map(|(condition, c)| (condition, GemmConfig::Gemv(c)));
-        let skinny = self.default_skinny(machine).map(|(condition, c)| (condition, GemmConfig::Skinny(c)));
+        let skinny = self.default_skinny(machine).into_iter().map(|(condition, c)| (condition, GemmConfig::Skinny(c)));
         let patch = self.default_patch(machine).map(|(condition, c)| (condition, GemmConfig::Patch(c)));
         streamed
             .chain(skinny)

@@ -15,7 +15,7 @@ const ROW_BYTES: [i64; 4] = [64, 128, 256, 512];
 /// The depth that a wave takes from LDS at once.
 const FRAGMENT_BYTES: i64 = 32;
 const STAGES: [i64; 7] = [2, 3, 4, 5, 6, 8, 12];
-const MOST_ACCUMULATORS: i64 = 128;
+pub(super) const MOST_ACCUMULATORS: i64 = 128;
 /// What a thread needs beside its accumulators and the chunks on their way.
 const OTHER_REGISTERS: i64 = 40;
 /// Cycles from asking for a tile to having it, and those of a step and a pass that does nothing.
@@ -85,6 +85,7 @@ impl Gemm {
                 warpgroups,
                 lag: 0,
                 general: false,
+                occupancy: 0,
             })
         };
         // A chunk that waits in registers can be only one step ahead, and needs no stage of its own.
@@ -126,38 +127,6 @@ impl Gemm {
             ..usual
         });
         [usual].into_iter().chain(others.filter(|other| *other != usual)).map(|c| (row.warpgroups, c)).collect()
-    }
-
-    /// Of some rated tiles, the one with which the busiest pair of compute units finishes first, if the sizes are fixed.
-    pub(super) fn balanced_tile(&self, hardware: &Hardware, rated: &[(i64, Row)]) -> Option<Row> {
-        let [groups, m, n] = [&self.groups, &self.m, &self.n].map(Expr::as_const);
-        let (groups, m, n) = (groups.filter(|_| self.has_matrix_cores(hardware))?, m?, n?);
-        // With the most accumulators, no register is left for computing an operand or for a long epilogue.
-        let is_lean =
-            [self.a, self.b].iter().all(|operand| operand.fetch == Fetch::Direct) && self.epilogue.values <= 8;
-        let suits = |(_, row): &&(i64, Row)| {
-            let waves: i64 = row.waves.iter().product();
-            is_lean || row.block[0] * row.block[1] / (waves * hardware.wave_size) < MOST_ACCUMULATORS
-        };
-        let chip = hardware.chip?;
-        let peak = hardware.matrix.flops_per_cycle * i64::from(chip.compute_units * chip.megahertz) / 1000;
-        let streams = m as f64 * n as f64 * f64::from(chip.dram_rate) < (m + n) as f64 * peak as f64;
-        let time = |(rating, Row { block: [block_m, block_n], row_bytes, waves, .. }): &(i64, Row)| {
-            let tiles = groups as f64 * div_ceil(m, *block_m) as f64 * div_ceil(n, *block_n) as f64;
-            let each = (2.0 * tiles / hardware.compute_units as f64).ceil().max(1.0);
-            let block_k = row_bytes / self.element_bytes();
-            let depth = self.k.as_const().map_or(1.0, |k| (div_ceil(k.max(1), block_k) * block_k) as f64);
-            // Each tile expands its weights anew, and a SIMD with few waves waits for their loads.
-            let expansion = if self.quantized.is_some() { 13.0 / *block_m as f64 } else { 0.0 };
-            // A product that waits for memory does best to ask for whole cache lines.
-            let half_lines = if streams && self.quantized.is_none() && *row_bytes < 128 { 0.08 } else { 0.0 };
-            let per_simd = each * waves.iter().product::<i64>() as f64 / 4.0;
-            each * (block_m * block_n) as f64
-                * depth
-                * (*rating as f64 / 100.0 + expansion + half_lines)
-                * (1.0 + 0.8 / per_simd.powi(2))
-        };
-        rated.iter().filter(suits).min_by(|a, b| time(a).total_cmp(&time(b))).map(|&(_, row)| row)
     }
 
     fn accumulators(&self, c: &TileConfig, layout: &TileLayout) -> i64 {

@@ -5,6 +5,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod attention_fma;
+mod balance;
 mod choices;
 pub(crate) mod depthwise;
 pub(crate) mod gemm;

@@ -88,7 +88,9 @@ impl Gemm {
 
     /// With few columns, a tile's time is that of fetching its rows.
     pub(super) fn default_patch(&self, Machine { hardware, rules }: &Machine) -> Option<(Expr, PatchConfig)> {
-        let n = self.n.as_const().filter(|&n| n <= rules.patch_columns)?;
+        // A chunk of channels is too short a run for a tile's loads, however many columns share it.
+        let is_thin = self.sliding.as_ref()?.channels * self.element_bytes() == CHUNK_BYTES;
+        let n = self.n.as_const().filter(|&n| n <= rules.patch_columns * if is_thin { 2 } else { 1 })?;
         let sizes = [self.groups.as_const()?, self.m.as_const().unwrap_or(1 << 16), n];
         let c = self.patch_candidates(hardware, &sizes).into_iter().next()?;
         let count = self.patch_workgroups(hardware, &c);

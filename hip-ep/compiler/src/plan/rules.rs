@@ -15,12 +15,32 @@ pub struct Row {
     pub lag: i64,
     /// Whether it is among the few that are compiled when the choice depends on dynamic sizes.
     pub general: bool,
+    /// The workgroups whose registers must fit a compute unit, or zero to let that follow from the rest.
+    pub occupancy: i64,
 }
 
-const BASE: Row =
-    Row { block: [0; 2], row_bytes: 64, waves: [8, 1, 1], stages: 2, warpgroups: false, lag: 0, general: false };
+const BASE: Row = Row {
+    block: [0; 2],
+    row_bytes: 64,
+    waves: [8, 1, 1],
+    stages: 2,
+    warpgroups: false,
+    lag: 0,
+    general: false,
+    occupancy: 0,
+};
 const WGMMA: Row = Row { row_bytes: 128, warpgroups: true, ..BASE };
 const DEEP: Row = Row { row_bytes: 256, ..BASE };
+
+/// For fixed sizes, the tile that gives the busiest compute units the least to do is chosen from these.
+pub struct Ratings {
+    /// The multiplications of one compute unit, with a tile that is rated 100.
+    pub per_microsecond: f64,
+    /// Each with its time for one multiplication.
+    pub tiles: &'static [(i64, Row)],
+}
+
+const UNRATED: Ratings = Ratings { per_microsecond: 1.0, tiles: &[] };
 
 pub struct Rules {
     /// For half floats, from the tile that reuses most to the one that spreads a small product furthest.
@@ -28,9 +48,11 @@ pub struct Rules {
     /// These come first, and run the other way: the smallest of which each compute unit gets at most one. A small
     /// product's time is that of the bytes that one unit fetches, and a tile that is alone has all of LDS to fetch into.
     pub lone_tiles: &'static [Row],
-    /// For fixed sizes, these take the place of `tiles`. Each has its time for a result, in hundredths of the least, and
-    /// the one that gives the busiest compute units the least to do is chosen.
-    pub rated_tiles: &'static [(i64, Row)],
+    pub halves: Ratings,
+    pub bytes: Ratings,
+    pub floats: Ratings,
+    /// How fast the whole chip moves partial sums.
+    pub bytes_per_microsecond: f64,
     /// For many rows and at most its columns.
     pub narrow_tile: Row,
     /// For few columns and a long sum, in place of the last of `tiles`.
@@ -65,12 +87,15 @@ pub const PLAIN: Rules = Rules {
         Row { block: [16, 32], waves: [1, 2, 2], general: true, ..DEEP },
     ],
     lone_tiles: &[],
-    rated_tiles: &[],
+    halves: UNRATED,
+    bytes: UNRATED,
+    floats: UNRATED,
+    bytes_per_microsecond: 1.0,
     narrow_tile: Row { block: [128, 32], waves: [4, 1, 1], ..BASE },
     deep_tile: None,
     gemv_workgroups: 4,
-    skinny_rows: 8,
-    patch_columns: 64,
+    skinny_rows: 16,
+    patch_columns: 32,
     fills_registers: false,
     attention_workgroups: 128,
 };
@@ -79,8 +104,9 @@ pub const PLAIN: Rules = Rules {
 const LINES: Row = Row { row_bytes: 128, waves: [2, 2, 1], stages: 1, ..BASE };
 
 /// The clock flatters kernels that read LDS much, so small tiles are rated slower than it has them.
-const RDNA: Rules = Rules {
-    rated_tiles: &[
+const RDNA_MATRIX: Ratings = Ratings {
+    per_microsecond: 625e3,
+    tiles: &[
         (100, Row { block: [256, 128], waves: [4, 2, 1], ..BASE }),
         (97, Row { block: [128, 128], waves: [2, 2, 1], ..BASE }),
         (101, Row { block: [128, 128], waves: [4, 2, 1], ..BASE }),
@@ -94,10 +120,31 @@ const RDNA: Rules = Rules {
         (160, Row { block: [128, 16], waves: [4, 1, 1], ..LINES }),
         (190, Row { block: [16, 32], row_bytes: 256, waves: [1, 2, 2], ..LINES }),
     ],
+};
+
+const RDNA: Rules = Rules {
+    halves: RDNA_MATRIX,
+    bytes: RDNA_MATRIX,
+    floats: Ratings {
+        per_microsecond: 150e3,
+        tiles: &[
+            (100, Row { block: [128, 128], ..BASE }),
+            (112, Row { block: [128, 64], ..BASE }),
+            (130, Row { block: [64, 64], ..BASE }),
+            (180, NARROW_FMA_TILE),
+            (400, Row { block: [16, 32], ..DEEP }),
+        ],
+    },
+    bytes_per_microsecond: 300e3,
     deep_tile: Some(Row { block: [16, 32], row_bytes: 512, waves: [1, 2, 4], ..LINES }),
     skinny_rows: 0,
     ..PLAIN
 };
+
+/// A step of whole cache lines, and two more on their way.
+const AHEAD: Row = Row { row_bytes: 128, stages: 3, ..BASE };
+const SHARED: Row = Row { stages: 3, occupancy: 2, ..WGMMA };
+const LONE: Row = Row { stages: 6, lag: 1, ..WGMMA };
 
 const PIPELINED: Rules = Rules {
     tiles: &[
@@ -107,6 +154,32 @@ const PIPELINED: Rules = Rules {
         Row { block: [32, 32], waves: [2, 1, 4], stages: 4, general: true, ..DEEP },
     ],
     narrow_tile: Row { block: [128, 32], row_bytes: 128, waves: [4, 1, 1], stages: 3, ..BASE },
+    bytes: Ratings {
+        per_microsecond: 3080e3,
+        tiles: &[
+            (105, Row { block: [128, 128], waves: [2, 4, 1], occupancy: 2, ..AHEAD }),
+            (104, Row { block: [128, 192], waves: [2, 4, 1], ..AHEAD }),
+            (108, Row { block: [128, 96], waves: [2, 2, 1], occupancy: 2, ..AHEAD }),
+            (118, Row { block: [128, 64], waves: [2, 2, 1], occupancy: 3, ..AHEAD }),
+            (190, Row { block: [64, 64], waves: [2, 2, 1], stages: 4, occupancy: 3, ..AHEAD }),
+            (450, Row { block: [32, 32], waves: [2, 1, 4], stages: 4, occupancy: 2, ..DEEP }),
+        ],
+    },
+    floats: Ratings {
+        per_microsecond: 165e3,
+        tiles: &[
+            (93, Row { block: [256, 128], stages: 2, ..AHEAD }),
+            (95, Row { block: [128, 192], stages: 2, ..AHEAD }),
+            (100, Row { block: [128, 128], occupancy: 2, ..AHEAD }),
+            (99, Row { block: [128, 96], occupancy: 2, ..AHEAD }),
+            (108, Row { block: [128, 64], occupancy: 2, ..AHEAD }),
+            (108, Row { block: [64, 128], occupancy: 2, ..AHEAD }),
+            (122, Row { block: [64, 64], occupancy: 3, ..AHEAD }),
+            (175, Row { block: [64, 32], occupancy: 3, ..AHEAD }),
+            (360, Row { block: [16, 32], stages: 4, occupancy: 3, ..DEEP }),
+        ],
+    },
+    bytes_per_microsecond: 3500e3,
     gemv_workgroups: 2,
     fills_registers: true,
     ..PLAIN
@@ -131,6 +204,28 @@ const HOPPER: Rules = Rules {
         Row { block: [128, 128], stages: 6, lag: 1, ..WGMMA },
         Row { block: [128, 192], stages: 5, lag: 1, general: true, ..WGMMA },
     ],
+    halves: Ratings {
+        per_microsecond: 2230e3,
+        tiles: &[
+            (100, Row { block: [128, 128], ..SHARED }),
+            (96, Row { block: [128, 160], ..SHARED }),
+            (112, Row { block: [128, 96], stages: 4, ..SHARED }),
+            (132, Row { block: [128, 64], ..SHARED }),
+            (128, Row { block: [64, 128], waves: [4, 1, 1], occupancy: 3, ..SHARED }),
+            (190, Row { block: [64, 64], waves: [4, 1, 1], stages: 4, occupancy: 3, ..SHARED }),
+            (94, Row { block: [128, 256], stages: 4, ..LONE }),
+            (93, Row { block: [128, 192], stages: 5, ..LONE }),
+            (100, Row { block: [128, 160], ..LONE }),
+            (106, Row { block: [128, 128], ..LONE }),
+            (122, Row { block: [128, 96], ..LONE }),
+            (160, Row { block: [128, 64], stages: 7, ..LONE }),
+            (213, Row { block: [64, 64], waves: [4, 1, 1], stages: 8, ..LONE }),
+            (275, Row { block: [32, 96], waves: [2, 2, 2], stages: 7, ..DEEP }),
+            (350, Row { block: [32, 64], waves: [2, 2, 2], stages: 8, ..DEEP }),
+            (520, Row { block: [32, 32], waves: [2, 1, 4], stages: 12, ..DEEP }),
+            (850, Row { block: [16, 32], waves: [1, 2, 4], stages: 8, ..DEEP }),
+        ],
+    },
     ..PIPELINED
 };
 

@@ -48,9 +48,9 @@ impl Gemm {
         SkinnyLayout { threads, n, units, runs: q.runs(), epilogue, lds_bytes: epilogue.bytes(4) }
     }
 
-    pub(super) fn default_skinny(&self, Machine { hardware, rules }: &Machine) -> Option<(Expr, SkinnyConfig)> {
-        let config = self.skinny_candidates(hardware, 8).into_iter().next().filter(|_| rules.skinny_rows > 0)?;
-        Some((self.m.less_than(rules.skinny_rows + 1), config))
+    pub(super) fn default_skinny(&self, Machine { hardware, rules }: &Machine) -> Vec<(Expr, SkinnyConfig)> {
+        let heights = powers(hardware.matrix.least_rows, rules.skinny_rows);
+        heights.filter_map(|m| Some((self.m.less_than(m + 1), *self.skinny_candidates(hardware, m).first()?))).collect()
     }
 
     pub(super) fn skinny_candidates(&self, hardware: &Hardware, m: i64) -> Vec<SkinnyConfig> {
@@ -77,12 +77,15 @@ impl Gemm {
             is_legal.then_some(SkinnyConfig { occupancy, ..c })
         });
         ranked(configs, |c| {
-            let waves = div_ceil(n, c.block_n) * c.waves_n * c.waves_k;
-            4.0 * octaves(c.block_m, m.clamp(8, block))
-                + octaves(waves, 16 * hardware.compute_units)
-                + octaves(c.block_n / c.waves_n, 2 * block)
-                + 0.5 * octaves(c.depth, 1)
-                + 0.5 * octaves(c.waves_n, 1)
+            // The time of the busiest unit, which needs many waves to have enough loads in flight.
+            let (waves, tiles) = (c.waves_n * c.waves_k, c.block_n / c.waves_n / block);
+            let each = div_ceil(self.groups.as_const().unwrap_or(4) * div_ceil(n, c.block_n), hardware.compute_units);
+            let resident = waves * if hardware.needs_register_caps { each.min(c.occupancy) } else { each };
+            let loads = (resident * tiles * c.depth) as f64;
+            let work = (each * c.block_n * div_ceil(turns, c.waves_k * c.depth) * c.waves_k * c.depth) as f64;
+            let rows = 1.0 + c.block_m as f64 / (16 * tiles) as f64;
+            (work * rows * (1.0 + 16.0 / loads) * (1.0 + 8.0 / resident as f64)).log2()
+                + 4.0 * octaves(c.block_m, m.clamp(8, block))
         })
     }
 }

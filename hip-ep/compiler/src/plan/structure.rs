@@ -1,10 +1,11 @@
 //! The choices that decide which kernels there are: split-K, the splits of attention's keys, the tiles of experts, and
 //! whether a product absorbs the normalisation before it.
 
-use hip_ep_ir::Expr;
+use hip_ep_ir::{DType, Expr};
 use hip_ep_program::Hardware;
 use serde::{Deserialize, Serialize};
 
+use super::gemm::Gemm;
 use super::{Machine, Problem, div_ceil, octaves, powers, ranked};
 
 /// A product of half floats whose rows a reduction follows. That kernel can add the parts of a split depth.
@@ -65,6 +66,63 @@ impl Problem for SplitK {
     fn applies(&self, config: &SplitKConfig, sizes: &[Expr]) -> Expr {
         let parts = &sizes[0] * (2 * config.split_k * self.n);
         if config.split_k == 1 { 1.into() } else { ((&sizes[0] + self.n) * self.k).at_least(parts) }
+    }
+}
+
+/// A deep product with too few tiles for the chip, whose parts a kernel of its own would add.
+#[derive(Clone)]
+pub struct SplitApart {
+    pub dtype: DType,
+    pub m: i64,
+    pub n: i64,
+    pub k: i64,
+}
+
+impl SplitApart {
+    const MOST_PARTS: i64 = 16;
+    /// Of a launch, in microseconds.
+    const LAUNCH: f64 = 2.0;
+
+    /// A part's rows are whole cache lines.
+    fn divisions(&self) -> impl Iterator<Item = i64> {
+        let line = 1024 / i64::from(self.dtype.bits());
+        (2..=Self::MOST_PARTS).filter(move |parts| self.k % (parts * line) == 0 && self.k / parts >= 4 * line)
+    }
+
+    fn microseconds(&self, machine: &Machine, parts: i64) -> Option<f64> {
+        let (_, product) =
+            Gemm::plain(self.dtype, [parts, self.m, self.n, self.k / parts].map(Expr::from)).balanced_tile(machine)?;
+        let bytes = 8.0 * parts as f64 * self.m as f64 * self.n as f64;
+        Some(if parts == 1 { product } else { product + Self::LAUNCH + bytes / machine.rules.bytes_per_microsecond })
+    }
+
+    /// The parts, if they clearly beat the whole.
+    pub fn worthwhile(&self, machine: &Machine) -> Option<i64> {
+        let timed = self.divisions().filter_map(|parts| Some((self.microseconds(machine, parts)?, parts)));
+        let (time, parts) = timed.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        (time < 0.9 * self.microseconds(machine, 1)?).then_some(parts)
+    }
+}
+
+impl Problem for SplitApart {
+    type Config = SplitKConfig;
+    const FAMILY: &str = SplitK::FAMILY;
+    const IS_STRUCTURAL: bool = true;
+
+    fn sizes(&self) -> Vec<(&'static str, Expr)> {
+        vec![("m", self.m.into()), ("n", self.n.into()), ("k", self.k.into())]
+    }
+
+    fn details(&self) -> Vec<String> {
+        vec![self.dtype.to_string(), "apart".into()]
+    }
+
+    fn defaults(&self, machine: &Machine) -> Vec<(Expr, SplitKConfig)> {
+        vec![(1.into(), SplitKConfig { split_k: self.worthwhile(machine).unwrap_or(1) })]
+    }
+
+    fn candidates(&self, _: &Hardware, _: &[i64]) -> Vec<SplitKConfig> {
+        [1].into_iter().chain(self.divisions()).map(|split_k| SplitKConfig { split_k }).collect()
     }
 }
 
