@@ -66,6 +66,8 @@ pub enum Op {
         block: u32,
         /// Whether the model lets a `float32` `a` be rounded to a half type.
         relaxed: bool,
+        /// Whether each `q` is a `float4e2m1` and not an integer. The zero points are then 0.
+        floats: bool,
     },
     /// `result[n, y, x, c] = Σ image[n, p, q, c] · weights[i, j, c]`, where the two windows give `p` from `y` and `i`,
     /// and `q` from `x` and `j`. Outside the image are zeros. The weights have a fixed shape.
@@ -83,13 +85,18 @@ pub enum Op {
         /// Whether a softmax that is NaN, as when the bias hides every key, yields zeros.
         zero_nan: bool,
     },
-    /// Linear attention in `float32`. The operands are `q[g, t·r, k]`, `key[g, t, k]`, `value[g, t, v]`, the logarithm
-    /// of the decay `[g, t, k]`, the rate `[g, t, 1]` and the first state `[g, k, v]`. For each token the state
-    /// decays and gains `key ⊗ value`, or with `delta`, `key ⊗ rate · (value - keyᵀ · state)`; then each of the
-    /// token's `r` queries reads it. The results are those readings, `[g, t·r, v]`, and the last state, in any
-    /// shape that holds it.
+    /// Linear attention, computed in `float32`. The operands are `q[h, t·r, k]`, `key[h, t, k]`, `value[h, t, v]`, the
+    /// `float32` logarithm of the decay `[h, t, k or 1]` and rate `[h, t, 1]`, and the first states `[g, k, v]`. For
+    /// each token a state decays and gains `key ⊗ value`, or with `delta`, `key ⊗ rate · (value - keyᵀ · state)`; then
+    /// each of the token's `r` queries reads it. The results are those readings, `[h, t·r, v]`, and the last states,
+    /// in any shape that holds them.
+    ///
+    /// Without a seventh operand `g` is `h`. That one holds the `int32` bounds of `s` sequences among the tokens,
+    /// `[s + 1]`, and then `g` is `s·h`.
     Recurrence {
         delta: bool,
+        /// Whether the states are `[g, v, k]` instead.
+        transposed: bool,
     },
     /// A recurrent layer of a fixed number of units, `h`. The operands are `weights[d, gates, h, h]`, the first
     /// `float32` states, each `[d, b, h]`, and any number of givens, each `[t, d, b, h]`. The results are the `float32`

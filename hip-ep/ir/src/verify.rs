@@ -139,9 +139,15 @@ fn signature(graph: &Graph, node: &Node) -> Outcome {
             "needs one integer for each symbol",
         ),
         (Op::Attention { .. }, _, _) => attention(&inputs, &outputs),
-        (Op::Recurrence { .. }, [_, key, _, _, _, first], [readings, last]) => {
-            require(inputs.iter().chain([readings]).all(|ty| ty.rank() == 3), "needs three dimensions")?;
-            require(inputs.iter().all(|ty| ty.dtype == DType::F32), "needs float32 operands")?;
+        (Op::Recurrence { .. }, [_, key, _, decay, rate, first, bounds @ ..], [readings, last]) if bounds.len() < 2 => {
+            let floats = || inputs[..6].iter().chain([readings]);
+            require(floats().all(|ty| ty.rank() == 3), "needs three dimensions")?;
+            require(floats().all(|ty| ty.dtype == DType::F32 || ty.dtype.is_half()), "needs floats of up to 32 bits")?;
+            require([decay, rate].iter().all(|ty| ty.dtype == DType::F32), "needs float32 gates")?;
+            require(
+                bounds.iter().all(|ty| ty.dtype == DType::I32 && ty.rank() == 1),
+                "needs a vector of int32 bounds",
+            )?;
             require(key.shape[2].as_const() > Some(0) && first.count() == last.count(), "needs a state of fixed depth")
         }
         (Op::Rnn { phases, .. }, _, _) => rnn(phases, &inputs, &outputs),
@@ -237,7 +243,8 @@ fn tensor_signature(op: &Op, inputs: &[&TensorType], result: &TensorType) -> Out
             require(Op::is_depthwise_type(result.dtype), "is not defined on this element type")?;
             keeps_type(image).and(keeps_type(weights))
         }
-        (Op::QuantizedContract { bits, block, .. }, [a, words, scales, zeros]) => {
+        (Op::QuantizedContract { bits, block, floats, .. }, [a, words, scales, zeros]) => {
+            require(!floats || *bits == 4, "has floats of other than 4 bits")?;
             require([2, 4, 8].contains(bits) && *block >= 16 && block.is_power_of_two(), "has an unknown packing")?;
             require([a, words, scales, zeros, &result].iter().all(|ty| ty.rank() == 3), "needs three dimensions")?;
             require(scales.shape == zeros.shape, "needs a zero point for each scale")?;

@@ -33,7 +33,7 @@ def test_every_step_replays_one_graph(name, tmp_path, capfd, monkeypatch, unchec
 
 @pytest.mark.simulator
 def test_a_step_sorts_no_experts_and_copies_no_state(tmp_path):
-    for name, most in [("gpt-oss-20b", 14), ("gated-delta-4b", 12)]:
+    for name, most in [("gpt-oss-20b", 10), ("gated-delta-4b", 9)]:
         counts, period = [], len(SHAPES[name].pattern)
         for turns in (1, 2):
             shape = dataclasses.replace(SHAPES[name].small(), layers=turns * period)

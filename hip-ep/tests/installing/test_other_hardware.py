@@ -17,6 +17,7 @@ PRODUCTS = [
     "test_contraction.py::test_one_session_serves_every_size[float16]",
     "test_experts.py::test_quantized[float16-interleaved-4-32-None]",
     "test_group_query_attention.py::test_prompt_chunk_and_decode[{'size': 128}-float16]",
+    "test_linear_attention.py::test_a_prompt_of_halves_goes_through_matrix_cores_even_if_its_keys_repeat",
 ]
 OTHERS = [
     "test_attention.py::test_attention_in_float32_or_with_wide_heads_stores_no_scores[float32-80-34]",

@@ -145,8 +145,8 @@ def _(g):
 
 @model("recurrence")
 def _(g):
-    inputs = [g.input(F32, [1, 5, 2 * size], (-0.2, 0.2)) for size in (64, 64, 48)] + [g.input(F32, [1, 2, 64, 48])]
-    inputs += [g.input(F32, [1, 5, 2], (-1, 0)), g.input(F32, [1, 5, 2], (0, 1))]
+    inputs = [g.input(F16, [1, 37, 2 * size], (-0.2, 0.2)) for size in (64, 64, 48)] + [g.input(F16, [1, 2, 64, 48])]
+    inputs += [g.input(F16, [1, 37, 2], (-1, 0)), g.input(F16, [1, 37, 2], (0, 1))]
     return g.LinearAttention(*inputs, update_rule="gated_delta", q_num_heads=2, kv_num_heads=2, outputs=2, **MICROSOFT)
 
 

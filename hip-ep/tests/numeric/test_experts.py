@@ -1,10 +1,11 @@
 """MoE and QMoE, against a reference in NumPy and, where it has the form, the CPU provider."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
-from harness import F16, F32, F64, Graph, check, provider_session, random_inputs
+from harness import F16, F32, F64, U8, Graph, check, provider_session, random_inputs
 from harness.quantize import packed_for_cuda, quantized
 
 EXPERTS, HIDDEN, INNER = 6, 96, 64
@@ -17,17 +18,35 @@ def swiglu(gate, linear):
     return gate / (1 + np.exp(-1.702 * gate)) * (np.clip(linear, -2, 2) + 1)
 
 
+def gelu(x):
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+
+
 ACTIVATIONS = {
     "interleaved": ({**SWIGLU, "swiglu_fusion": 1}, lambda y, _: swiglu(y[::2], y[1::2])),
     "halves": ({**SWIGLU, "swiglu_fusion": 2}, lambda y, _: swiglu(y[:INNER], y[INNER:])),
+    "geglu": ({"activation_type": "geglu", "swiglu_fusion": 1}, lambda y, _: gelu(y[::2]) * y[1::2]),
     "third": ({"activation_type": "silu"}, lambda y, third: y / (1 + np.exp(-y)) * third),
     "relu": ({"activation_type": "relu"}, lambda y, _: np.maximum(y, 0)),
 }
 
 
+def four_bit_floats(rng, rows, depth, kind, by_row):
+    """Matrices, and as QMoE takes them: their codes, the scales of their blocks, and a scale for each expert."""
+    block, dtype = (32, ml_dtypes.float8_e8m0fnu) if kind == "fp4" else (16, ml_dtypes.float8_e4m3fn)
+    codes = rng.integers(0, 16, (EXPERTS, rows, depth), U8)
+    scales = rng.uniform(8, 60, (EXPERTS, rows, depth // block)).astype(dtype)
+    shared = rng.uniform(5e-4, 2e-3, EXPERTS).astype(F32)
+    values = codes.view(ml_dtypes.float4_e2m1fn).astype(F64) * scales.astype(F64).repeat(block, 2)
+    codes = codes if by_row else codes.transpose(0, 2, 1)
+    packed = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(EXPERTS, depth, -1)
+    return values * shared[:, None, None], packed, scales, shared
+
+
 def mixture(dtype, form, normalize=1, bits=None, block=32, zero_points=None, hidden=HIDDEN, **extra):
     """A model with two experts to a token, and the function that it computes."""
     g, (attributes, activation) = Graph(), ACTIVATIONS[form]
+    kind = extra.get("quant_type") if block is None else None
     sizes = [(INNER * (2 if "swiglu_fusion" in attributes else 1), hidden), (hidden, INNER), (INNER, hidden)]
     inputs, zeros, layers = (
         [g.input(dtype, ["tokens", hidden]), g.input(dtype, ["tokens", EXPERTS], name="logits")],
@@ -36,7 +55,10 @@ def mixture(dtype, form, normalize=1, bits=None, block=32, zero_points=None, hid
     )
     for rows, depth in sizes[: 3 if form == "third" else 2]:
         bias = g.rng.standard_normal((EXPERTS, rows)).astype(dtype)
-        if bits:
+        if kind:
+            matrix, *stored, shared = four_bit_floats(g.rng, rows, depth, kind, extra.get("weights_prepacked"))
+            inputs, zeros = inputs + stored, [*(zeros or [None] * 4), shared]
+        elif bits:
             packed, scales, zero, matrix = quantized(dtype, EXPERTS * rows, depth, bits, block or depth, zero_points)
             inputs += [packed.reshape(EXPERTS, rows, -1), scales.reshape(EXPERTS, rows, *([-1] if block else []))]
             zeros.append(zero if zero is None else zero.reshape(EXPERTS, rows, -1))
@@ -63,6 +85,11 @@ def mixture(dtype, form, normalize=1, bits=None, block=32, zero_points=None, hid
     def token(x, logits):
         shares, chosen = np.exp(logits.astype(F64)), np.argsort(-logits, kind="stable")[:2]
         shares /= shares[chosen].sum() if normalize else shares.sum()
+        if extra.get("use_sparse_mixer"):
+            rest, shares = logits.astype(F64), np.zeros(EXPERTS)
+            for expert in chosen:
+                close = rest[expert] - rest <= 0.02 * np.maximum(np.abs(logits), rest[expert])
+                shares[expert], rest[expert] = 1 / np.exp(rest - rest[expert])[close].sum(), -np.inf
         total = 0
         for expert in chosen:
             first, *third = (matrix[expert] @ x + bias[expert] for matrix, bias in layers[::2])
@@ -85,6 +112,7 @@ def test_dense(dtype, form, normalize):
         (F32, "halves", 8, None, None),
         (F16, "third", 4, 16, "packed"),
         (F16, "relu", 2, None, None),
+        pytest.param(F16, "geglu", 4, 32, None, marks=pytest.mark.full),
     ],
 )
 def test_quantized(dtype, form, bits, block, zero_points):
@@ -92,9 +120,48 @@ def test_quantized(dtype, form, bits, block, zero_points):
     check(g, *TOKENS, reference=reference)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "form"),
+    [
+        (F16, {"quant_type": "fp4"}),
+        pytest.param(F32, {"quant_type": "fp4"}, marks=pytest.mark.full),
+        pytest.param(F16, {"quant_type": "nvfp4"}, marks=pytest.mark.full),
+        pytest.param(F16, {"quant_type": "nvfp4", "weights_prepacked": 1}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_four_bit_floats(dtype, form):
+    g, reference = mixture(dtype, "interleaved", bits=4, block=None, **form)
+    check(g, *TOKENS, reference=reference)
+
+
+@pytest.mark.simulator
+def test_mxfp4_moves_no_more_bytes_than_int4():
+    def read(**form):
+        g, reference = mixture(F16, "interleaved", bits=4, **form)
+        launches = check(g, {"tokens": 1}, reference=reference).launches
+        return [(launch["kernel"].split("_")[0], launch["bytes"]["global_read"]) for launch in launches]
+
+    assert read(block=None, quant_type="fp4") == read(block=32)
+
+
 @pytest.mark.parametrize("bits", [None, 4])
 def test_the_cpu_provider_agrees(bits):
     check(mixture(F32, "interleaved", bits=bits)[0], *TOKENS)
+
+
+def test_ties_zeros_and_infinities_among_the_logits():
+    g, reference = mixture(F32, "relu")
+    logits = np.random.default_rng(0).choice([-np.inf, -1, -0.0, 0.0, 1e-30, 2], (40, EXPERTS))
+    logits[:, -1] = -1
+    check(g, {"tokens": 40, "logits": logits}, {"tokens": 3, "logits": logits[:3]}, reference=reference)
+
+
+def test_the_sparse_mixer():
+    """Logits within a few hundredths of each other share the weight."""
+    g, reference = mixture(F32, "third", normalize=0, use_sparse_mixer=1)
+    logits = np.random.default_rng(0).normal(1, 0.03, (30, EXPERTS)) * np.linspace(-5, 5, 30)[:, None]
+    check(g, {"tokens": 30, "logits": logits}, {"tokens": 1}, reference=reference)
 
 
 def test_nan_logits_give_nan_for_their_token_alone():
@@ -142,6 +209,14 @@ def test_weights_packed_for_cuda(bits, block, hidden):
     check(for_cuda(g, bits), {"tokens": 1}, {"tokens": 20}, reference=reference)
 
 
+@pytest.mark.full
+def test_square_matrices_are_packed_only_if_that_is_stated():
+    """Their shapes cannot show it."""
+    g, reference = mixture(F16, "relu", bits=4, hidden=INNER, weights_prepacked=1)
+    check(for_cuda(g, 4), {"tokens": 3}, reference=reference)
+    check(mixture(F32, "relu", bits=4, hidden=INNER)[0], {"tokens": 3})
+
+
 def test_the_cpu_provider_reads_that_packing_alike_when_it_is_stated():
     check(for_cuda(mixture(F32, "interleaved", bits=4, hidden=192, weights_prepacked=1)[0], 4), {"tokens": 3})
 
@@ -169,3 +244,12 @@ def test_packed_weights_are_rearranged_once():
 
     g, reference = mixture(F16, "interleaved", bits=4, hidden=64)
     assert traffic(g, reference) == traffic(for_cuda(g, 4), reference)
+
+
+@pytest.mark.simulator
+def test_tiles_that_no_token_fills_are_not_multiplied():
+    g, reference = mixture(F16, "interleaved", bits=4)
+    # Sixteen tokens that all choose the same two experts fill two tiles, and those that differ begin all six.
+    alike, spread = (np.cos(np.arange(EXPERTS) + np.arange(16)[:, None] * step) for step in (0, 1))
+    few, many = (check(g, {"tokens": 16, "logits": x}, reference=reference).count("wmma") for x in (alike, spread))
+    assert 0 < 3 * few == many

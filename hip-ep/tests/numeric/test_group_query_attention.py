@@ -134,6 +134,22 @@ def test_a_cache_bound_to_itself_is_not_copied():
     assert [launch["kernel"].split("_")[0] for launch in launches] == ["scatter", "attention", "rows"]
 
 
+@pytest.mark.simulator
+def test_two_layers_with_heads_of_512_share_a_cache_in_place():
+    """As in Gemma 4, the second layer brings no keys, and reads what the first has just written."""
+    g = model(F16, size=512)
+    (y, *cache), empty = g.proto.node[-1].output, g.Slice(g.proto.input[1].name, [0], [0], [1])
+    sizes = {"num_heads": HEADS, "kv_num_heads": KEY_HEADS, "domain": "com.microsoft"}
+    g.proto.output[0].name = g.GroupQueryAttention(y, empty, empty, *cache, "lengths", "total", outputs=3, **sizes)[0]
+    session, cpu = provider_session(g), cpu_session(g)
+    for case in (step(20, 9), step(70, 1, batch=2)):
+        inputs = random_inputs(g, case | {"past": 80})
+        with record_launches() as launches:
+            actual = run_in_place(session, inputs)
+        assert_close(actual[0], cpu.run(None, inputs)[0])
+        assert not any(launch["kernel"].startswith(("copy", "pointwise")) for launch in launches)
+
+
 @pytest.mark.parametrize("length", [256, 2**31 - 1, -5])
 def test_a_length_outside_the_cache_fails_that_run_alone(length):
     g = model(F16)

@@ -42,3 +42,19 @@ func.func @main_graph(%x: tensor<?x64xf16>) -> tensor<?x16xf16> {
   %y = "onnx.Mul"(%gate, %up) : (tensor<?x16xf16>, tensor<?x16xf16>) -> tensor<?x16xf16>
   return %y : tensor<?x16xf16>
 }
+
+// -----
+
+// Quantised products of different widths stand side by side.
+// CHECK-LABEL: func.func @main_graph
+// CHECK: "hip.quantized_contract"{{.*}} -> tensor<1x?x24xf16, "1, s0, 24">
+// CHECK-NOT: hip.quantized_contract
+func.func @main_graph(%x: tensor<?x64xf16>) -> (tensor<?x16xf16>, tensor<?x8xf16>) {
+  %wa = "onnx.Constant"() {location = "weights.bin", offset = 0 : i64, size = 512 : i64} : () -> tensor<16x2x16xui8>
+  %sa = "onnx.Constant"() {location = "weights.bin", offset = 512 : i64, size = 64 : i64} : () -> tensor<16x2xf16>
+  %wb = "onnx.Constant"() {location = "weights.bin", offset = 1024 : i64, size = 256 : i64} : () -> tensor<8x2x16xui8>
+  %sb = "onnx.Constant"() {location = "weights.bin", offset = 1536 : i64, size = 32 : i64} : () -> tensor<8x2xf16>
+  %a = "onnx.Custom"(%x, %wa, %sa) {domain_name = "com.microsoft", function_name = "MatMulNBits", K = 64 : si64, N = 16 : si64, block_size = 32 : si64} : (tensor<?x64xf16>, tensor<16x2x16xui8>, tensor<16x2xf16>) -> tensor<?x16xf16>
+  %b = "onnx.Custom"(%x, %wb, %sb) {domain_name = "com.microsoft", function_name = "MatMulNBits", K = 64 : si64, N = 8 : si64, block_size = 32 : si64} : (tensor<?x64xf16>, tensor<8x2x16xui8>, tensor<8x2xf16>) -> tensor<?x8xf16>
+  return %a, %b : tensor<?x16xf16>, tensor<?x8xf16>
+}

@@ -16,12 +16,8 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Attention, c: &AttentionCo
     let layout = problem.layout(fused.hardware(), c);
     let steps = [problem.head_dim, problem.value_dim].map(padded);
     let e = call(fused, node, problem, (steps, problem.vector), [json!(c), json!(layout)]);
-    let blocks = match fused.hardware().dialect {
-        Dialect::Hip => include_str!("../kernels/attention_amd.hip"),
-        Dialect::Cuda => include_str!("../kernels/attention_nvidia.hip"),
-    };
     e.finish(Frame {
-        templates: templates(fused, [blocks, include_str!("../kernels/attention.hip")]),
+        templates: templates(fused, [blocks(fused), include_str!("../kernels/attention.hip")]),
         occupancy: c.occupancy,
         lds_bytes: layout.lds.bytes,
         ..Frame::new(stem(problem), layout.threads, problem.workgroups(c))
@@ -36,6 +32,14 @@ pub fn emit_fma(fused: &Fused<'_>, node: &Node, problem: &FmaAttention, c: &FmaA
         lds_bytes: layout.lds_bytes,
         ..Frame::new(stem(&problem.0), c.threads, problem.workgroups(c))
     })
+}
+
+/// The template that says where a product's result lies, and makes it the operand of another.
+pub fn blocks(fused: &Fused<'_>) -> &'static str {
+    match fused.hardware().dialect {
+        Dialect::Hip => include_str!("../kernels/attention_amd.hip"),
+        Dialect::Cuda => include_str!("../kernels/attention_nvidia.hip"),
+    }
 }
 
 fn stem(problem: &Attention) -> String {

@@ -126,10 +126,11 @@ pub fn gemm(fused: &Fused<'_>, node: &Node) -> Gemm {
 }
 
 fn quantized(fused: &Fused<'_>, node: &Node) -> Option<Quantized> {
-    let Op::QuantizedContract { bits, block, .. } = node.op else { return None };
+    let Op::QuantizedContract { bits, block, floats, .. } = node.op else { return None };
     let words = &fused.ty(node.inputs[1]).shape;
     Some(Quantized {
         bits: bits.into(),
+        floats,
         block_size: block.into(),
         units: words[1].as_const().and(words[2].as_const()).map(|words| words / 4),
         fixed_zero: Emitter::new(fused).literal(node.inputs[3]).is_some(),
@@ -182,10 +183,22 @@ pub fn attention(fused: &Fused<'_>, node: &Node) -> Attention {
     }
 }
 
-pub fn recurrence(fused: &Fused<'_>, node: &Node, delta: bool) -> Recurrence {
-    let (keys, state) = (&fused.ty(node.inputs[1]).shape, &fused.ty(node.inputs[5]).shape);
-    let (groups, tokens, value_dim) = (state[0].clone(), keys[1].clone(), state[2].clone());
-    Recurrence { groups, tokens, value_dim, head_dim: keys[2].eval(&[]), delta }
+pub fn recurrence(fused: &Fused<'_>, node: &Node) -> Recurrence {
+    let Op::Recurrence { delta, .. } = node.op else { unreachable!("only a recurrence comes here") };
+    let [queries, keys, values, decays, state] = [0, 1, 2, 3, 5].map(|position| fused.ty(node.inputs[position]));
+    let sharing = queries.shape[1].divide_exactly(&keys.shape[1]).and_then(|sharing| sharing.as_const());
+    Recurrence {
+        groups: state.shape[0].clone(),
+        heads: keys.shape[0].clone(),
+        tokens: keys.shape[1].clone(),
+        value_dim: values.shape[2].clone(),
+        head_dim: keys.shape[2].eval(&[]),
+        sharing: sharing.unwrap_or(1).max(1),
+        dtype: Some(keys.dtype).filter(|&dtype| queries.dtype == dtype && values.dtype == dtype),
+        delta,
+        per_key: !decays.shape[2].is(1),
+        most_columns: vectors(&values.shape[2], 8).next().unwrap_or(1),
+    }
 }
 
 pub fn ordered<const SORTS: bool>(fused: &Fused<'_>, node: &Node) -> Ordered<SORTS> {

@@ -63,6 +63,7 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, config: &GemmConfig)
         let packing = [
             ("element", json!(ty)),
             ("bits", json!(q.bits)),
+            ("floats", json!(q.floats)),
             ("block_size", json!(q.block_size)),
             ("span", json!(span)),
         ];

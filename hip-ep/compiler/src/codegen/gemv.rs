@@ -22,7 +22,8 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &GemvConfig) -> G
         (Some(producer), _) => {
             let row = describe::rows(producer);
             let team = RowsConfig { vector: row.vector, team: layout.threads, threads: layout.threads };
-            let call = e.absorb(rows::body(producer, &team, &row.layout(fused.hardware(), &team), true));
+            let call =
+                e.absorb(rows::body(producer, &team, &row.layout(fused.hardware(), &team), true), layout.threads);
             e.line(format!("auto prepare = [&](Index) LAMBDA {{ {call}; barrier(); }};"));
             e.accessor("activations", node.inputs[0], width);
         }
@@ -52,7 +53,10 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &GemvConfig) -> G
     finisher(&mut e, node, problem.ways);
 
     let given = given(&mut e, node, problem);
-    e.declare_config("GemvConfig", &[given, json!({ "bits": q.bits, "ways": problem.ways }), json!(c), json!(layout)]);
+    e.declare_config(
+        "GemvConfig",
+        &[given, json!({ "bits": q.bits, "floats": q.floats, "ways": problem.ways }), json!(c), json!(layout)],
+    );
     let sizes = [&problem.groups, &problem.m].map(|size| e.index(size)).join(", ");
     e.line(format!("gemv<GemvConfig, Index>({sizes}, enter, prepare, activations, words, scale, zero, finish);"));
     let frame =

@@ -70,6 +70,8 @@ struct Fused<'g> {
     buffers: Vec<Buffer>,
     /// The kernel before it, if it does that one's work whenever it has a single row.
     absorbed: Option<&'g Fused<'g>>,
+    /// Whether later kernels need that row too.
+    shares_row: bool,
 }
 
 impl<'g> Fused<'g> {
@@ -86,6 +88,7 @@ impl<'g> Fused<'g> {
             summed: summed(&node.regions[0]),
             buffers,
             absorbed: None,
+            shares_row: false,
         }
     }
 
@@ -179,8 +182,12 @@ impl<'g> Fused<'g> {
                     Op::Attention { .. } => {
                         self.stage(describe::attention(self, node), |p, c| attention::emit(self, node, p, c))
                     }
-                    Op::Recurrence { delta } => {
-                        self.stage(describe::recurrence(self, node, delta), |p, c| recurrence::emit(self, node, p, c))
+                    Op::Recurrence { .. } => {
+                        let stage =
+                            self.stage(describe::recurrence(self, node), |p, c| recurrence::emit(self, node, p, c));
+                        // A copy that has no kernel only tells the runtime that the two may be bound to one address.
+                        let copy = |pair| Stage { unless_same: Some(pair), bytes: Some(0.into()), ..Stage::default() };
+                        return Ok(recurrence::in_place(self, node).map(copy).into_iter().chain([stage]).collect());
                     }
                     Op::Rnn { .. } => self.stage(rnn::describe(self, node), |p, c| rnn::emit(self, node, p, c)),
                     Op::Depthwise(_) => {

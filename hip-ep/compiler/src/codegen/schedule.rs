@@ -273,13 +273,11 @@ impl<'g> Scheduler<'g> {
             let buffers = node.inputs.iter().chain(&node.outputs).map(|value| self.buffers[value]).collect();
             Fused::new(self.graph, planner, node, kernel, buffers)
         };
-        let feeds_only_this = |producer: &&Node| {
+        let feeds_this = |producer: &&Node| {
             let result = producer.outputs[0];
-            node.inputs.contains(&result)
-                && steps.users[&result] == 1
-                && matches!(self.buffers[&result], Buffer::Temporary(_))
+            node.inputs.contains(&result) && matches!(self.buffers[&result], Buffer::Temporary(_))
         };
-        let producer = previous.filter(feeds_only_this).and_then(|producer| match &producer.op {
+        let producer = previous.filter(feeds_this).and_then(|producer| match &producer.op {
             Op::Kernel(kernel) => Some(prepare(producer, kernel)),
             _ => None,
         });
@@ -288,6 +286,7 @@ impl<'g> Scheduler<'g> {
         fused.trial = self.trial.as_ref().map(|trial| trial.configs);
         let absorbs = |problem| planner.plan(&problem).chosen.iter().all(|(_, c): &(_, AbsorbConfig)| c.absorb);
         fused.absorbed = producer.as_ref().filter(|producer| describe::absorb(&fused, producer).is_some_and(absorbs));
+        fused.shares_row = fused.absorbed.is_some_and(|producer| steps.users[&producer.node.outputs[0]] > 1);
         let latest = steps.segment.launches.last_mut().filter(|_| fused.trial.is_none());
         if let Some((producer, launch)) = fused.absorbed.zip(latest) {
             let needed = producer.kernel.space[0].at_least(2);

@@ -32,7 +32,7 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &SkinnyConfig) ->
     finisher(&mut e, node, problem.ways);
 
     let given = given(&mut e, node, problem);
-    e.declare_config("SkinnyConfig", &[given, json!({ "bits": q.bits }), json!(c), json!(layout)]);
+    e.declare_config("SkinnyConfig", &[given, json!({ "bits": q.bits, "floats": q.floats }), json!(c), json!(layout)]);
     let sizes = [&problem.groups, &problem.m].map(|size| e.index(size)).join(", ");
     e.line(format!("skinny<SkinnyConfig, Index>({sizes}, enter, activations, words, scale, zero, finish);"));
     let name = format!("skinny_{}_{}x{}", storage_type(problem.dtype), c.block_m, c.block_n);

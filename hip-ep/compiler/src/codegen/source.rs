@@ -130,8 +130,8 @@ impl<'k, 'g> Emitter<'k, 'g> {
     }
 
     /// Has the operand that is the only result of `callee` lie in LDS, where `callee` writes one row of
-    /// it. Returns the call.
-    pub fn absorb(&mut self, callee: Emitter<'k, 'g>) -> String {
+    /// it. Returns the call, after which the first workgroup stores the row if others need it.
+    pub fn absorb(&mut self, callee: Emitter<'k, 'g>, threads: i64) -> String {
         let (fused, row) = (callee.fused, callee.fused.node.outputs[0]);
         let (ty, length) = (storage_type(fused.ty(row).dtype), fused.kernel.space[1].eval(&[]));
         self.line(format!("SHARED __attribute__((aligned(16))) {ty} own_row[{length}];"));
@@ -140,7 +140,12 @@ impl<'k, 'g> Emitter<'k, 'g> {
         }
         let names = callee.signature(Some(row)).parameters.into_iter().map(|(_, name)| format!(", first_{name}"));
         self.callee = Some(Box::new(callee));
-        format!("first(own_row{})", names.collect::<String>())
+        let share = if self.fused.shares_row {
+            format!("; share_row<{length}>(shared_row, own_row, {threads})")
+        } else {
+            String::new()
+        };
+        format!("first(own_row{}){share}", names.collect::<String>())
     }
 
     /// The buffer of the value `shared` is left out.
@@ -200,6 +205,13 @@ impl<'k, 'g> Emitter<'k, 'g> {
                 own.add(ty, format!("first_{name}"), argument);
             }
             own.extents.extend(inner.extents);
+            if self.fused.shares_row {
+                own.add(
+                    format!("{ty}*"),
+                    "shared_row",
+                    Argument::Buffer(callee.fused.buffers[callee.fused.node.inputs.len()]),
+                );
+            }
         }
 
         if hardware.has_watchdog {

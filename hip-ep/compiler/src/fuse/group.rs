@@ -78,12 +78,12 @@ impl Fuser<'_> {
                 && self.is_open(group, value)
                 && self.is_at_hand(group, input, &element, &mut FxHashSet::default())
         };
-        if let Some(group) = latest.into_iter().chain(siblings).find(accepts) {
-            return self.admit(group, value, row);
-        }
-
-        let group = self.start(KernelKind::Rows, space, value);
+        let found = latest.into_iter().chain(siblings).find(accepts);
+        let group = found.unwrap_or_else(|| self.start(KernelKind::Rows, space, value));
         self.admit(group, value, row);
+        if Some(group) == latest {
+            return;
+        }
         self.reducers.extend(leaves.into_iter().map(|leaf| (leaf, group)));
         // What the kernel writes per element is laid out like what it reads.
         let layout = self.stored_layout(input, true).unwrap_or_else(|| self.row_major(input));

@@ -51,6 +51,12 @@ DEVICE void lds_barrier() {
   asm volatile("" ::: "memory");
 }
 
+// The same for waves that arrive from different places in the code.
+DEVICE void role_barrier() { lds_barrier(); }
+
+// The same within a wave, whose accesses to LDS are in order.
+DEVICE void wave_barrier() { asm volatile("" ::: "memory"); }
+
 // Computes a value before any later load starts. The compiler would hoist loads until their registers spill.
 DEVICE void conclude(float& value) { asm volatile("" : "+v"(value)::"memory"); }
 

@@ -26,6 +26,15 @@ template <typename T> DEVICE void multiply_block(const Fragment& queries, const 
 DEVICE float larger_number(float a, float b) { return __builtin_fmaxf(a, b); }
 DEVICE void set_acc(Accumulator& acc, int element, float value) { acc[element] = value; }
 
+// Where in an operand's depth `as_operand` puts a block's column, and the other way round.
+#if defined(__GFX12__)
+DEVICE u32 operand_depth(u32 column) { return column; }
+DEVICE u32 operand_row(u32 depth) { return depth; }
+#else
+DEVICE u32 operand_depth(u32 column) { return column % 2 * 8 + column / 2; }
+DEVICE u32 operand_row(u32 depth) { return depth % 8 * 2 + depth / 8; }
+#endif
+
 template <typename T> DEVICE Fragment as_operand(const Accumulator& weights) {
   Pack<T, 8> narrowed;
   UNROLLED(8) narrowed.at[e] = narrow<T>(weights[e]);

@@ -25,6 +25,10 @@ template <typename T> DEVICE void multiply_block(const Fragment& queries, const 
 DEVICE float larger_number(float a, float b) { return fmaxf(a, b); }
 DEVICE void set_acc(Accumulator& acc, int element, float value) { acc.at[element] = value; }
 
+// Where in an operand's depth `as_operand` puts a block's column, and the other way round.
+DEVICE u32 operand_depth(u32 column) { return column; }
+DEVICE u32 operand_row(u32 depth) { return depth; }
+
 template <typename T> DEVICE Fragment as_operand(const Accumulator& weights) {
   Pack<T, 8> narrowed;
   UNROLLED(8) narrowed.at[e] = narrow<T>(weights.at[e]);

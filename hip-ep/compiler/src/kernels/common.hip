@@ -175,6 +175,14 @@ template <typename T> DEVICE T op_pow(T base, T exponent) {
   return power;
 }
 
+// Two 4-bit floats as halves. They lie `bit` bits up in the two halves of a word, and only their exponents' bias
+// differs.
+DEVICE u32 e2m1_pair(u32 word, int bit) {
+  const u32 top = word << (12 - bit);
+  return pair_mul(top & 0x80008000 | top >> 3 & 0x0e000e00, 0x74007400);
+}
+DEVICE float e2m1(u32 code) { return widen(bits_as<f16>((u16)e2m1_pair(code, 0))); }
+
 // Folding across threads.
 
 template <int MASK, typename T> DEVICE T exchange(T value) {
@@ -218,4 +226,11 @@ template <typename C, int N, typename T, typename Fold> DEVICE void fold_team(T*
     }
     barrier();
   }
+}
+
+// Copies a row that every workgroup has computed into LDS to global memory, once.
+template <int LENGTH, typename T> DEVICE void share_row(T* to, const T* row, u32 threads) {
+  if (workgroup_id() != 0) return;
+  lds_barrier();
+  for (u32 at = thread_id(); at < LENGTH; at += threads) to[at] = row[at];
 }

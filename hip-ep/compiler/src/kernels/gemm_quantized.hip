@@ -19,20 +19,20 @@ DEVICE QuantizedWeights<Index, Words, Scale, Zero> quantized_weights(Index lengt
 
 // A chunk of weights, from their pair number `first` on, and `skipped` bits further. A word has one of each pair in
 // each of its halves.
-template <int BITS, typename T, typename Z, int WORDS>
+template <int BITS, bool FLOATS, typename T, typename Z, int WORDS>
 DEVICE Chunk expand(T scale, Z zero, const Pack<u32, WORDS>& packed, int first, u32 skipped) {
   Pack<T, 16 / sizeof(T)> weights;
   UNROLLED(16 / sizeof(T)) {
     const int bit = (first + e / 2) * BITS;
     const u32 weight = packed.at[bit / 16] >> (skipped + bit % 16 + e % 2 * 16) & ((1 << BITS) - 1);
-    weights.at[e] = narrow<T>(((float)weight - widen(zero)) * widen(scale));
+    weights.at[e] = narrow<T>((FLOATS ? e2m1(weight) : (float)weight - widen(zero)) * widen(scale));
   }
   return bits_as<Chunk>(weights);
 }
 
 // An integer in the low bits of the half 1024 is 1024 more than itself; four bits higher, it is so in the half 64.
 // One mask thus converts two weights, and one shift serves a byte of them.
-template <int BITS, typename Z, int WORDS>
+template <int BITS, bool FLOATS, typename Z, int WORDS>
 DEVICE Chunk expand(f16 scale, Z zero, const Pack<u32, WORDS>& packed, int first, u32 skipped) {
   const u32 zeros = bits_as<typename Word<sizeof(Z)>::Type>(zero) * 0x10001u, scales = bits_as<u16>(scale) * 0x10001u;
   Pack<u32, 4> weights;
@@ -44,6 +44,7 @@ DEVICE Chunk expand(f16 scale, Z zero, const Pack<u32, WORDS>& packed, int first
     weights.at[e] = pair_mul(
         sizeof(Z) == 1 ? pair_sub(raised, zeros << bit % 8 | offset) : pair_sub(pair_sub(raised, offset), zeros),
         scales);
+    if constexpr (FLOATS) weights.at[e] = pair_mul(e2m1_pair(packed.at[bit / 16] >> skipped, bit % 16), scales);
   }
   return bits_as<Chunk>(weights);
 }
@@ -90,8 +91,8 @@ struct Feed<Tile, Index, QuantizedWeights<Index, Words, Scale, Zero>> {
   DEVICE void start(char* tile, Index step) {
     const u32 skipped = part() * (SPAN * COUNT) % PER_WORD / 2 * BITS;
     UNROLL for (int turn = 0; turn < TURNS; ++turn) UNROLLED(SPAN) {
-      *(Chunk*)(tile + chunk_offset<ROW_BYTES>(row(turn), part() * SPAN + e)) =
-          expand<BITS>(held[turn].scale.at[0], held[turn].zero.at[0], held[turn].packed, e * COUNT / 2, skipped);
+      *(Chunk*)(tile + chunk_offset<ROW_BYTES>(row(turn), part() * SPAN + e)) = expand<BITS, Tile::FLOATS>(
+          held[turn].scale.at[0], held[turn].zero.at[0], held[turn].packed, e * COUNT / 2, skipped);
     }
     const Index next = uniform(step + 1);
     if (next * (PARTS * SPAN * COUNT) < source.length) request(next);

@@ -8,7 +8,7 @@
 // less two sums of activations alone. A workgroup takes those once, so its inner loop multiplies bare integers.
 
 // Gives the sum of (q + offset) * a over the CHUNKS chunks of a run that starts at pair `first` of a unit.
-template <typename T, int BITS, int CHUNKS> struct RunDot {
+template <typename T, int BITS, bool FLOATS, int CHUNKS> struct RunDot {
   static constexpr int COUNT = 16 / sizeof(T);
 
   DEVICE static float offset(int) { return 0.0f; }
@@ -19,7 +19,8 @@ template <typename T, int BITS, int CHUNKS> struct RunDot {
       const Pack<T, COUNT> a = row(e);
       UNROLL for (int at = 0; at < COUNT; ++at) {
         const int bit = (first + (e * COUNT + at) / 2) * BITS;
-        sum += widen(a.at[at]) * (float)(unit.at[bit / 16] >> (bit % 16 + at % 2 * 16) & ((1 << BITS) - 1));
+        const u32 code = unit.at[bit / 16] >> (bit % 16 + at % 2 * 16) & ((1 << BITS) - 1);
+        sum += widen(a.at[at]) * (FLOATS ? e2m1(code) : (float)code);
       }
     }
     return sum;
@@ -28,11 +29,12 @@ template <typename T, int BITS, int CHUNKS> struct RunDot {
 
 // An integer in the low bits of the half 1024 is 1024 more than itself; four bits higher, it is so in the half 64.
 // One mask thus converts two weights, and one shift serves a byte of them.
-template <int BITS, int CHUNKS> struct RunDot<f16, BITS, CHUNKS> {
-  DEVICE static float offset(int pair) { return 1024 >> pair * BITS % 8; }
+template <int BITS, bool FLOATS, int CHUNKS> struct RunDot<f16, BITS, FLOATS, CHUNKS> {
+  DEVICE static float offset(int pair) { return FLOATS ? 0 : 1024 >> pair * BITS % 8; }
 
   DEVICE static u32 halves(const Pack<u32, 4>& unit, int pair) {
     const int bit = pair * BITS;
+    if constexpr (FLOATS) return e2m1_pair(unit.at[bit / 16], bit % 16);
     return mask_and_set(unit.at[bit / 16] >> (bit & 8), ((1 << BITS) - 1) * 0x10001 << bit % 8,
                         (25 - bit % 8) * 0x04000400);
   }
@@ -125,7 +127,7 @@ DEVICE void gemv(Index groups, Index rows, Enter enter, Prepare prepare, Activat
   admit_successor();
   prepare(g);
 
-  RunDot<T, C::BITS, CHUNKS> run_dot;
+  RunDot<T, C::BITS, C::FLOATS, CHUNKS> run_dot;
   UNROLL_BY(1) for (u32 at = thread_id(); at < BLOCK_M * UNITS * RUNS; at += THREADS) {
     const u32 row = at / (UNITS * RUNS), run = at % (UNITS * RUNS);
     float sums[4] = {};

@@ -44,6 +44,8 @@ DEVICE u32 wave_id() { return __shfl_sync(0xffffffff, threadIdx.x / WAVE_SIZE, 0
 DEVICE u32 workgroup_id() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void lds_barrier() { barrier(); }
+DEVICE void role_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
+DEVICE void wave_barrier() { __syncwarp(); }
 DEVICE void conclude(float&) {}
 
 // From Hopper on, a kernel may start while the one before it runs. Until it has awaited that one, it may read only

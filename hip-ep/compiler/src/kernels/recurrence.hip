@@ -1,55 +1,37 @@
 
-// Linear attention, token by token. The columns of a state evolve apart from each other, so a team of threads in one
-// wave keeps one in its registers from the first token to the last.
-template <typename C, typename Index, typename Query, typename Key, typename Value, typename Decay, typename Rate,
-          typename Past, typename Finish, typename Present>
-DEVICE void recur(Index groups, Index tokens, Index sharing, Index columns, Query query, Key key, Value value,
-                  Decay decay, Rate rate, Past past, Finish finish, Present present) {
-  constexpr int TEAM = C::TEAM, VECTOR = C::VECTOR;
-  constexpr int BLOCK_N = C::THREADS / TEAM, STRIDE = WAVE_SIZE / TEAM, ITEMS = C::HEAD_DIM / VECTOR,
-                TURNS = (ITEMS + TEAM - 1) / TEAM;
-  const u32 tiles_n = quotient<Index>(columns + BLOCK_N - 1, BLOCK_N);
-  if (workgroup_id() >= (u32)groups * tiles_n) return;
-  const Index g = workgroup_id() / tiles_n, member = thread_id() / STRIDE % TEAM;
-  const Index wanted = workgroup_id() % tiles_n * BLOCK_N + thread_id() / WAVE_SIZE * STRIDE + thread_id() % STRIDE;
-  const Index column = least(wanted, columns - 1);
-  // A thread's items past the head repeat the last, and count for nothing.
-  auto item = [&](int turn) LAMBDA { return least<Index>(turn * TEAM + member, ITEMS - 1); };
-  auto counts = [&](int turn) LAMBDA { return ITEMS % TEAM == 0 || turn * TEAM + member < ITEMS; };
-  auto total = [&](float sum) LAMBDA {
-    return fold_lanes<STRIDE, WAVE_SIZE, float>(sum, [&](float a, float b) { return a + b; });
-  };
+// What both engines of linear attention share. The columns of a state evolve apart from each other, so a workgroup's
+// last waves, the keepers, hold BLOCK_N of them in registers from the first token to the last. They never wait for
+// global memory: other waves compute the next chunk's operands into LDS, and finish the readings of the chunk before.
+// `plan/recurrence.rs` describes the config C.
 
-  float state[TURNS][VECTOR];
-  UNROLL for (int turn = 0; turn < TURNS; ++turn) UNROLLED(VECTOR) state[turn][e] =
-      past(g, item(turn) * VECTOR + e, column).at[0];
-  UNROLL_BY(1) for (Index token = 0; token < tokens; ++token) {
-    Pack<float, VECTOR> keys[TURNS];
-    float recalled = 0.0f;
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      keys[turn] = key(g, token, item(turn));
-      const Pack<float, VECTOR> logarithms = decay(g, token, item(turn));
-      UNROLLED(VECTOR) state[turn][e] *= op_exp(logarithms.at[e]);
-      if (C::DELTA && counts(turn))
-        UNROLLED(VECTOR) recalled += state[turn][e] * keys[turn].at[e];
-    }
-    float change = value(g, token, column).at[0];
-    if constexpr (C::DELTA) change = (change - total(recalled)) * rate(g, token, 0).at[0];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) UNROLLED(VECTOR) state[turn][e] += keys[turn].at[e] * change;
+template <typename C> DEVICE u32 keeper_id() { return thread_id() - (C::THREADS - C::WAVES * WAVE_SIZE); }
 
-    UNROLL_BY(1) for (Index row = token * sharing; row < (token + 1) * sharing; ++row) {
-      float sum = 0.0f;
-      UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        const Pack<float, VECTOR> queries = query(g, row, item(turn));
-        if (counts(turn))
-          UNROLLED(VECTOR) sum += state[turn][e] * queries.at[e];
-      }
-      sum = total(sum);
-      if (member == 0 && wanted < columns) finish(g, row, column, &sum, [] { return true; });
+// A workgroup's share: columns of state `g`, and the queries from `start` to `end` in row `head` of the operands.
+template <typename C, typename Index> struct Stretch {
+  Index g, head, first_column, start, end;
+
+  // False if there is none. Each sequence has `heads` of the `groups` states, and the tokens that `bound` gives it.
+  template <typename Bound> DEVICE bool find(Index groups, Index heads, Index tokens, Index columns, Bound bound) {
+    const u32 tiles_n = quotient<Index>(columns + C::BLOCK_N - 1, C::BLOCK_N);
+    if (workgroup_id() >= (u32)groups * tiles_n) return false;
+    g = workgroup_id() / tiles_n, head = residue(g, heads), first_column = workgroup_id() % tiles_n * C::BLOCK_N;
+    auto row_at = [&](Index at) LAMBDA { return least(greatest<Index>(bound(at).at[0], 0), tokens) * C::SHARING; };
+    start = row_at(quotient(g, heads)), end = row_at(quotient(g, heads) + 1);
+    return true;
+  }
+};
+
+// Deals the ITEMS items of each step of a chunk out to the helpers, a workgroup's first waves. Neighbouring threads
+// take neighbouring items, or if ACROSS, steps.
+template <typename C, int ITEMS, bool ACROSS = false> struct Errands {
+  static constexpr int HELPERS = C::HELPERS * WAVE_SIZE, COUNT = C::CHUNK * ITEMS,
+                       TURNS = (COUNT + HELPERS - 1) / HELPERS;
+
+  template <typename Visit> DEVICE static void each(Visit visit) {
+    UNROLLED(TURNS) {
+      const u32 at = e * HELPERS + thread_id() % HELPERS;
+      if (COUNT % HELPERS == 0 || at < COUNT)
+        visit(e, ACROSS ? at % C::CHUNK : at / ITEMS, ACROSS ? at / C::CHUNK : at % ITEMS);
     }
   }
-  UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-    if (wanted < columns && counts(turn))
-      UNROLLED(VECTOR) present(g, item(turn) * VECTOR + e, column, state[turn][e]);
-  }
-}
+};

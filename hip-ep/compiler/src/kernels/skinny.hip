@@ -74,8 +74,8 @@ DEVICE void skinny(Index groups, Index rows, Enter enter, Activations activation
       UNROLL for (int j = 0; j < TILES; ++j) {
         const int run = chunk * RUNS / CHUNKS;
         UNROLLED(2)
-          own[e] =
-              expand<BITS>(held.scales[j][e][run].at[0], held.zeros[j][e][run].at[0], held.packed[j][e], 4 * chunk, 0);
+          own[e] = expand<BITS, C::FLOATS>(held.scales[j][e][run].at[0], held.zeros[j][e][run].at[0], held.packed[j][e],
+                                           4 * chunk, 0);
         UNROLLED(2) mma((T*)nullptr, (T*)nullptr, a_from_slots(own, e), rows[e], engine.acc[j]);
       }
     }

@@ -21,6 +21,7 @@ pub struct Weights<'b> {
     bits: i64,
     block: i64,
     relaxed: bool,
+    floats: bool,
 }
 
 /// Weights as a model holds them: row after row, lowest bits first, unless they are packed for CUDA.
@@ -56,6 +57,14 @@ pub fn unpack<'b>(bytes: Tensor<'b>, bits: i64, count: &Expr) -> Tensor<'b> {
     spread.cast(DType::I32).binary(ScalarOp::ShiftRight, shift).binary(ScalarOp::And, (1 << bits) - 1)
 }
 
+/// From matrices `[g, k, n / 2]` with two numbers of 4 bits to a byte, their transposes `[g, n, k / 2]`.
+pub fn transposed_nibbles(bytes: Tensor<'_>) -> Result<Tensor<'_>> {
+    let [g, k, pairs] = bytes.dims()?;
+    let (codes, shape) = (unpack(bytes, 4, &(&pairs * 2)), [g, pairs * 2, k.div_floor(2)]);
+    let half = |which: i64| codes.view(&shape, |at| vec![at[0].clone(), &at[2] * 2 + which, at[1].clone()]);
+    Ok((half(0) + half(1) * 16).cast(DType::U8))
+}
+
 /// `x` in a shape that must hold as many elements.
 fn arranged<'b>(x: Tensor<'b>, shape: &[Expr], what: &str) -> Tensor<'b> {
     x.b.same(&x.count(), &Expr::product(shape), &format!("the given and the needed number of {what}"));
@@ -85,6 +94,12 @@ impl<'b> Weights<'b> {
     ) -> Result<Self> {
         let block = (shape[2].max(64) as u64).next_power_of_two() as i64;
         Self::pack(stored, scales, zeros, [shape[0], shape[1], 1], shape[2], bits, block)
+    }
+
+    /// Of 4-bit floats. `shape` is `[g, n, blocks]`.
+    pub fn of_floats(bytes: Tensor<'b>, scales: Tensor<'b>, shape: [i64; 3], block: i64) -> Result<Self> {
+        let weights = Self::new(Stored { bytes, packing: None }, scales, None, shape, 4, block)?;
+        Ok(Self { zeros: bytes.like(0).broadcast_to(&weights.zeros.shape()), floats: true, ..weights })
     }
 
     /// The matrices that `indices` names.
@@ -127,15 +142,30 @@ impl<'b> Weights<'b> {
             Some(packing) => prepacked::words(bytes, packing, [g, n, depth], bits)?,
             None => dealt(bytes.words(&rows(row_bytes))?.zero_extended(2, padded_bytes / 4), bits),
         };
-        Ok(Self { words, scales, zeros, bits, block, relaxed: false })
+        Ok(Self { words, scales, zeros, bits, block, relaxed: false, floats: false })
     }
 
     /// `a[g, m, k]` times the transposed matrices, which may be padded beyond `k`, dealt out to `ways` results.
     pub fn multiply(self, a: Tensor<'b>, ways: usize) -> Lowered<'b> {
         ensure!(a.dtype() == self.scales.dtype(), "it mixes {} and {}", a.dtype(), self.scales.dtype());
         let operands = [a.zero_extended(2, self.words.dim(2) * (32 / self.bits)), self.words, self.scales, self.zeros];
-        let op = Op::QuantizedContract { bits: self.bits as u32, block: self.block as u32, relaxed: self.relaxed };
+        let op = Op::QuantizedContract {
+            bits: self.bits as u32,
+            block: self.block as u32,
+            relaxed: self.relaxed,
+            floats: self.floats,
+        };
         dealt_product(op, &operands, ways)
+    }
+
+    /// `a[…, depth]` times the only matrix.
+    pub fn project(self, a: Tensor<'b>, depth: i64) -> Result<Tensor<'b>> {
+        let mut shape = a.shape();
+        let Some(given) = shape.pop() else { decline!("it cannot multiply a scalar") };
+        a.b.same(&given, &depth.into(), "the input's last size and K");
+        let product = self.multiply(a.reshape(&[1.into(), Expr::product(&shape), depth.into()]), 1)?[0];
+        shape.push(product.dim(2));
+        Ok(product.reshape(&shape))
     }
 }
 
@@ -154,15 +184,10 @@ fn matmul_n_bits<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         [depth, columns, block].iter().all(|size| (1..1 << 30).contains(size)),
         "K, N or block_size is out of range"
     );
-    let mut shape = a.shape();
-    let Some(given) = shape.pop() else { decline!("it cannot multiply a scalar") };
-    n.b.same(&given, &depth.into(), "the input's last size and K");
     let blocks = (depth + block - 1) / block;
     let weights = Weights::new(stored, n.input(2)?, n.optional(3), [1, columns, blocks], n.int("bits", 4)?, block)?;
     let weights = Weights { relaxed: level >= LEAST_RELAXED_LEVEL && a.dtype() == DType::F32, ..weights };
-    let product = weights.multiply(a.reshape(&[1.into(), Expr::product(&shape), depth.into()]), 1)?[0];
-    shape.push(columns.into());
-    let product = product.reshape(&shape);
+    let product = weights.project(a, depth)?;
     one(n.optional(5).map_or(product, |bias| product + bias.expect_shape(&[columns.into()], "the bias")))
 }
 

@@ -7,7 +7,7 @@
 use hip_ep_ir::{Combine, DType, Expr, Op, ScalarOp};
 
 use super::activation::tanh_gelu;
-use super::block_quantized::{Stored, Weights};
+use super::block_quantized::{Stored, Weights, transposed_nibbles};
 use super::indexing::take;
 use super::matmul::dealt_product;
 use super::prepacked::Packing;
@@ -17,53 +17,73 @@ use crate::plan::structure::ExpertTile;
 
 pub const OPERATORS: Family = &[("com.microsoft::MoE", dense), ("com.microsoft::QMoE", quantized)];
 
+/// The sparse mixer leaves out the experts whose logits fall short of the chosen one's by more than this share.
+const MIXER_MARGIN: f64 = 0.02;
+
 struct Routing<'b> {
     /// `[tokens, k]`: how much each of a token's experts counts, and which row computes it.
     weights: Tensor<'b>,
     rows: Tensor<'b>,
-    /// The token of each row, `[tiles, rows]`, and the expert of each tile.
-    tokens: Tensor<'b>,
+    /// The input of each row, `[tiles, rows, hidden]`, and the expert of each tile.
+    inputs: Tensor<'b>,
     experts: Tensor<'b>,
+    /// Whether a tile has any row. The host must allow for more tiles than are usually needed.
+    is_used: Tensor<'b>,
+}
+
+/// For `logits[…, experts]`, distinct `int64` keys in their order. The first of equals has the largest.
+fn keys(logits: Tensor<'_>) -> Tensor<'_> {
+    let bits = logits.equal(0).select(logits.like(0), logits).cast(DType::F32).bitcast(DType::I32);
+    let ordered = bits.less(0).select(bits.binary(ScalarOp::Xor, i64::from(i32::MAX)), bits).cast(DType::I64);
+    ordered * (1 << 32) + i64::from(u32::MAX) - logits.b.counting(DType::I64, &logits.dim(logits.rank() - 1))
 }
 
 /// The `k` likeliest experts of each token, the first of equals, and their weights. Both are `[tokens, k]`.
+///
+/// Every reduction here is along the same rows, one for each token and place, so they share a kernel.
 fn choose<'b>(n: &Onnx<'_, 'b>, logits: Tensor<'b>, k: i64) -> Result<[Tensor<'b>; 2]> {
     let [tokens, experts] = logits.dims()?;
-    let (own, other) = (logits.unsqueeze(2), logits.unsqueeze(1));
-    let earlier = n.b.iota(DType::Bool, &[experts.clone(), experts.clone()], |at| at[1].less_than(&at[0]));
-    let ahead = own.less(other).binary(ScalarOp::Or, own.equal(other).binary(ScalarOp::And, earlier));
-    let rank = ahead.cast(DType::I32).reduce_last(Combine::Sum, 1).unsqueeze(1);
-
-    // NaN leaves several experts at one rank and none at others. Every number is still an expert's.
     let shape = [tokens, k.into(), experts];
-    let chosen = rank.equal(n.b.iota(DType::I32, &shape, |at| at[1].clone()));
-    // These reductions are all along the same rows, and share a kernel.
-    let weights = match n.optional(14) {
-        Some(given) => {
+    let all = logits.unsqueeze(1).broadcast_to(&shape);
+    let (keys, place) = (keys(all), n.b.counting(DType::I32, &shape[1]).unsqueeze(1));
+    // Each round goes on to the next key, until the row's own place.
+    let next = |key: Tensor<'b>, round: i64| {
+        let limit = key - place.at_least(round).cast(DType::I64);
+        limit.at_least(keys).select(keys, i64::MIN).reduce(Combine::Max, &[2])
+    };
+    let key = (1..k).fold(keys.reduce(Combine::Max, &[2]), next);
+    let of_chosen = |x: Tensor<'b>| keys.equal(key).select(x, 0).reduce(Combine::Sum, &[2]);
+
+    // A NaN among the logits spoils the token's weights, and every number is still an expert's.
+    let weights = match (n.optional(14), n.flag("use_sparse_mixer", false)?) {
+        (Some(given), false) => {
             let given = given.expect_shape(&logits.shape(), "the router's weights").widened().unsqueeze(1);
-            // A NaN among the logits spoils the token here too.
-            other.equal(other).select(chosen.select(given, 0), f64::NAN).reduce(Combine::Sum, &[2])
+            all.equal(all).select(keys.equal(key).select(given, 0), f64::NAN).reduce(Combine::Sum, &[2])
         }
-        None => {
-            let (logit, all) = (chosen.select(other, 0).reduce(Combine::Sum, &[2]), other.broadcast_to(&shape));
-            let largest = all.reduce(Combine::Max, &[2]);
+        (None, false) => {
+            let (logit, largest) = (of_chosen(all), all.reduce(Combine::Max, &[2]));
             (logit - largest).exp() / (all - largest).exp().reduce(Combine::Sum, &[2])
         }
+        (None, true) if k == 2 && !n.flag("normalize_routing_weights", false)? => {
+            let logit = of_chosen(all);
+            let is_out = (logit - all).greater(all.abs().max(logit) * MIXER_MARGIN).or(keys.greater(key));
+            is_out.select(all.like(0), (all - logit).exp()).reduce(Combine::Sum, &[2]).recip()
+        }
+        _ => decline!("the sparse mixer needs two experts to a token, and weights that are its own"),
     };
-    let numbers = chosen.select(n.b.iota(DType::I32, &shape, |at| at[2].clone()), 0).reduce_last(Combine::Max, 1);
-    Ok([numbers, weights.reshape(&shape[..2])])
+    let numbers = !key.cast(DType::I32);
+    Ok([numbers, weights].map(|x| x.reshape(&shape[..2])))
 }
 
-fn route<'b>(n: &Onnx<'_, 'b>, tokens: &Expr, experts: i64) -> Result<Routing<'b>> {
-    let (b, k) = (n.b, n.int("k", 1)?);
+/// `x` is `[tokens, hidden]`.
+fn route<'b>(n: &Onnx<'_, 'b>, x: Tensor<'b>, experts: i64) -> Result<Routing<'b>> {
+    let (b, k, [tokens, hidden]) = (n.b, n.int("k", 1)?, x.dims()?);
     ensure!((1..=experts).contains(&k), "it chooses {k} of {experts} experts");
-    ensure!(!n.flag("use_sparse_mixer", false)?, "the sparse mixer is not supported");
     let logits = n.input(1)?.expect_shape(&[tokens.clone(), experts.into()], "the router's logits");
     let [numbers, weights] = choose(n, logits.widened(), k)?;
 
     let pairs = tokens * k;
-    let hidden = n.input(0)?.shape().pop().unwrap_or_else(|| 1.into());
-    let plan = b.planner().plan(&ExpertTile { pairs: pairs.clone(), experts, hidden });
+    let plan = b.planner().plan(&ExpertTile { pairs: pairs.clone(), experts, hidden: hidden.clone() });
     let height = b.named(plan.select(|config| config.block_m.into()));
     let tiles = b.named(height.equals(1).select(&pairs, pairs.div_floor(&height) + experts));
     let numbers = numbers.reshape(std::slice::from_ref(&pairs));
@@ -73,23 +93,26 @@ fn route<'b>(n: &Onnx<'_, 'b>, tokens: &Expr, experts: i64) -> Result<Routing<'b
     let [own_pairs, own_experts, own_tiles] =
         [&pairs, &experts.into(), &tiles].map(|size| b.named(is_sorted.select(size, 0)));
     let sorted = sort(numbers.slice(0, 0, own_pairs), (experts, &own_experts), &own_tiles, &height);
-    let either = |sorted: Tensor<'b>, plain: Tensor<'b>, length: Expr| {
-        b.join(&[sorted, plain], &[length], |at| vec![(is_sorted.clone(), at.to_vec()), (1.into(), at.to_vec())])
+    let either = |sorted: Tensor<'b>, plain: Tensor<'b>, shape: &[Expr]| {
+        b.join(&[sorted, plain], shape, |at| vec![(is_sorted.clone(), at.to_vec()), (1.into(), at.to_vec())])
     };
-    let in_order = b.counting(DType::I32, &pairs);
-    Ok(Routing {
-        weights,
-        rows: either(sorted.rows, in_order, pairs).reshape(&weights.shape()),
-        tokens: (either(sorted.pairs, in_order, &tiles * &height) / k).reshape(&[tiles.clone(), height]),
-        experts: either(sorted.experts, numbers, tiles).materialize(),
-    })
+    let gathered = take(x, 0, (sorted.pairs / k).reshape(&[own_tiles, height.clone()])).materialize();
+    let shape = [tiles.clone(), height, hidden];
+    let inputs = b.join(&[gathered, x], &shape, |at| {
+        vec![(is_sorted.clone(), at.to_vec()), (1.into(), vec![at[0].div_floor(k), at[2].clone()])]
+    });
+    let rows = either(sorted.rows, b.counting(DType::I32, &pairs), &[pairs]).reshape(&weights.shape());
+    let tiles = [tiles];
+    let is_used = either(sorted.is_used, b.scalar(DType::Bool, 1).broadcast_to(&tiles), &tiles);
+    Ok(Routing { weights, rows, inputs, experts: either(sorted.experts, numbers, &tiles), is_used })
 }
 
-/// The row of each pair, the pair of each row, and the expert of each tile.
+/// The row of each pair, the pair of each row, and the expert of each tile and whether it has any.
 struct Sorted<'b> {
     rows: Tensor<'b>,
     pairs: Tensor<'b>,
     experts: Tensor<'b>,
+    is_used: Tensor<'b>,
 }
 
 /// Deals pairs out to tiles, by the `numbers` of their experts. Of all the `experts`, it counts `counted`: all or none.
@@ -110,7 +133,8 @@ fn sort<'b>(numbers: Tensor<'b>, (experts, counted): (i64, &Expr), tiles: &Expr,
     let pairs =
         Tensor::scatter(&[unused], &[counting(&pairs)], None, &[(rows, tiles * height)], |_, row| row.to_vec())[0];
     let passed = ends.slice(0, 0, experts - 1).binary(ScalarOp::LessOrEqual, counting(tiles).unsqueeze(1));
-    Sorted { rows, pairs, experts: passed.cast(DType::I32).reduce_last(Combine::Sum, 1) }
+    let is_used = counting(tiles).less(ends.view(std::slice::from_ref(tiles), |_| vec![(experts - 1).into()]));
+    Sorted { rows, pairs, experts: passed.cast(DType::I32).reduce_last(Combine::Sum, 1), is_used }
 }
 
 /// Whether the first layer's columns are in turn those of a gate and of what it lets through.
@@ -161,11 +185,12 @@ fn mixture<'b>(
         decline!("it needs a fixed number of experts");
     };
     let tokens = Expr::product(&x.shape()[..x.rank() - 1]);
-    let routing = route(n, &tokens, experts)?;
+    let routing = route(n, x.reshape(&[tokens, hidden.clone()]), experts)?;
     let apply = |number: usize, tiles: Tensor<'b>, ways: usize| -> Lowered<'b> {
         let position = 2 + number * stride;
         ensure!(n.input(position)?.dims::<3>()?[0].is(experts), "its layers differ in their number of experts");
-        let products = layer(position, tiles, routing.experts, ways)?;
+        let used = |product| routing.is_used.along(0, 3).select(product, 0);
+        let products: Vec<_> = layer(position, tiles, routing.experts, ways)?.into_iter().map(used).collect();
         let Some(bias) = n.optional(position + stride - 1) else { return Ok(products) };
         let columns = products[0].dim(2);
         let bias = bias.expect_shape(&[experts.into(), &columns * ways as i64], "a bias");
@@ -173,7 +198,7 @@ fn mixture<'b>(
         Ok((0..).zip(products).map(|(way, product): (i64, _)| product + bias.pick(2, way).unsqueeze(1)).collect())
     };
 
-    let tiles = take(x.reshape(&[tokens, hidden.clone()]), 0, routing.tokens);
+    let tiles = routing.inputs;
     let third = n.optional(2 + 2 * stride).map(|_| apply(2, tiles, 1)).transpose()?.map(|only| only[0]);
     let first = apply(0, tiles, 1 + usize::from(is_interleaved(n, third.is_some())?))?;
     let results = apply(1, activate(n, first[0], third.or(first.get(1).copied()))?, 1)?[0];
@@ -202,10 +227,44 @@ fn dense<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
 }
 
 fn quantized<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
-    let kind = n.string("quant_type", "int")?;
-    ensure!(kind == "int", "weights of the kind '{kind}' are not supported");
     // It only permits less precision.
     n.ignore("accuracy_level");
+    match n.string("quant_type", "int")? {
+        "int" => of_integers(n),
+        "fp4" => of_floats(n, DType::F8E8M0, 32),
+        "nvfp4" => of_floats(n, DType::F8E4M3, 16),
+        other => decline!("weights of the kind '{other}' are not supported"),
+    }
+}
+
+/// MXFP4 or NVFP4. Weights are `[experts, k, n / 2]`, with a scale for each `block` and one for each expert.
+fn of_floats<'b>(n: &Onnx<'_, 'b>, scale_type: DType, block: i64) -> Lowered<'b> {
+    ensure!(n.int("expert_weight_bits", 4)? == 4, "its floats must have 4 bits");
+    ensure!([0, block].contains(&n.int("block_size", 0)?), "its floats must be in blocks of {block}");
+    ensure!(n.optional(8).is_none(), "a third layer of floats is not supported");
+    // Packed NVFP4 keeps that shape, though it lies row after row.
+    let is_by_row = n.int("weights_prepacked", -1)? == 1 && scale_type == DType::F8E4M3;
+    mixture(n, 3, |position, tiles, experts, ways| {
+        let (bytes, scales) = (n.input(position)?, n.input(position + 1)?);
+        ensure!(
+            bytes.dtype() == DType::U8 && scales.dtype() == scale_type,
+            "its weights or scales have the wrong type"
+        );
+        let Some(&[count, rows, blocks]) =
+            scales.ty().fixed_shape().as_deref().filter(|sizes| sizes.get(1).is_some_and(|rows| rows % 2 == 0))
+        else {
+            decline!("its scales are {}", scales.ty());
+        };
+        n.b.same(&tiles.dim(2), &(blocks * block).into(), "the given and the needed depth of its weights");
+        let bytes = bytes.expect_shape(&[count, blocks * block, rows / 2].map(Expr::from), "the weights");
+        let shared = n.input(15 + position / 3)?.expect_shape(&[count.into()], "the experts' scales");
+        let scales = (scales.cast(DType::F32) * shared.along(0, 3)).cast(tiles.dtype());
+        let bytes = if is_by_row { bytes } else { transposed_nibbles(bytes)? };
+        Weights::of_floats(bytes, scales, [count, rows, blocks], block)?.of(experts).multiply(tiles, ways)
+    })
+}
+
+fn of_integers<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     let (shared_bits, stated_block) = (n.int("expert_weight_bits", 4)?, n.int("block_size", 0)?);
     let widths = ["fc1_expert_weight_bits", "fc2_expert_weight_bits", "fc3_expert_weight_bits"]
         .map(|name| n.int(name, shared_bits));

@@ -2,7 +2,7 @@
 
 use hip_ep_ir::{DType, Expr, ScalarOp};
 
-use super::block_quantized::unpack;
+use super::block_quantized::{Weights, unpack};
 use super::matmul::{matmul, matrix_product};
 use super::{Family, Lowered, activation, one};
 use crate::lower::{Onnx, Result, Tensor, decline, ensure};
@@ -81,9 +81,15 @@ fn fp4_product<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
     ensure!(bytes.dtype() == DType::U8 && scales.dtype().bits() == 8, "its weights or scales have the wrong type");
     // The activations' scale serves only hardware that quantises them too.
     n.optional(4);
-    let weights = unpack(bytes, 4, &(&bytes.dims::<2>()?[1] * 2)).decoded_as(DType::F4E2M1);
+    let (a, block, [columns, pairs]) = (n.input(0)?, block_size(n, 16)?, bytes.dims()?);
     let scales = scales.bitcast(DType::F8E4M3).cast(DType::F32) * n.required_scalar(3)?;
-    plus(block_product(n.input(0)?, weights, scales, block_size(n, 16)?)?, n.optional(5))
+    let product = match (columns.as_const(), pairs.as_const()) {
+        (Some(columns @ 1..), Some(pairs @ 1..)) if block == 16 && pairs % 8 == 0 => {
+            Weights::of_floats(bytes, scales.cast(a.dtype()), [1, columns, pairs / 8], block)?.project(a, 2 * pairs)?
+        }
+        _ => block_product(a, unpack(bytes, 4, &(pairs * 2)).decoded_as(DType::F4E2M1), scales, block)?,
+    };
+    plus(product, n.optional(5))
 }
 
 fn gemm_float8<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {

@@ -5,6 +5,7 @@ mod attend;
 mod attention;
 mod axes;
 mod block_quantized;
+mod causal_convolution;
 mod compact;
 mod control;
 mod convolution;
@@ -62,6 +63,7 @@ const FAMILIES: &[Family] = &[
     activation::OPERATORS,
     attention::OPERATORS,
     block_quantized::OPERATORS,
+    causal_convolution::OPERATORS,
     compact::OPERATORS,
     control::OPERATORS,
     convolution::OPERATORS,

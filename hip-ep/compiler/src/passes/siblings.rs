@@ -2,7 +2,7 @@
 //!
 //! Three or more, such as the query, key and value projections, stand side by side and become views of it; biases
 //! merge with them. Two of one width are usually the sides of a gate, so their columns alternate, and one epilogue
-//! has both.
+//! has both. Two of different widths keep their own epilogues, unless they are quantised: a launch then costs more.
 
 use hip_ep_ir::{Expr, Graph, Node, Op, Piece, ScalarOp, TensorType, ValueId};
 use rustc_hash::FxHashMap;
@@ -41,7 +41,7 @@ pub fn run(graph: &mut Graph) {
     let mut parts = FxHashMap::default();
     rewrite(graph, |r, node| {
         match families.remove(&node.outputs[0]).as_deref() {
-            Some(pair @ [_, _]) => parts.extend(interleave(r, node, pair)),
+            Some(pair @ [one, other]) if one.columns == other.columns => parts.extend(interleave(r, node, pair)),
             Some(family) => {
                 parts.extend(family.iter().filter_map(|sibling| sibling.bias).map(|bias| (bias.after, bias.before)));
                 parts.extend(merge(r, node, family));
@@ -95,7 +95,7 @@ fn families(graph: &Graph, constants: &Constants) -> FxHashMap<ValueId, Vec<Sibl
         }
     }
     let merges = |family: &Vec<Sibling>| match &family[..] {
-        [one, other] => one.columns == other.columns,
+        [one, other] => one.columns == other.columns || one.weights.len() > 1,
         _ => FAMILY.contains(&family.len()),
     };
     alike.into_values().filter(merges).map(|family| (family[0].product, family)).collect()

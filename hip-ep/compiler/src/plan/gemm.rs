@@ -61,6 +61,8 @@ pub enum Fetch {
 #[derive(Clone, Copy)]
 pub struct Quantized {
     pub bits: i64,
+    /// Whether they are floats and not integers.
+    pub floats: bool,
     pub block_size: i64,
     /// The 16-byte units in a row of weights, if that is fixed.
     pub units: Option<i64>,
@@ -297,6 +299,7 @@ impl Problem for Gemm {
         }
         if let Some(q) = self.quantized {
             words.push(format!("bits={} block_size={}", q.bits, q.block_size));
+            words.extend(q.floats.then(|| "floats".to_owned()));
             words.extend((!q.fixed_zero).then(|| "zero_points".to_owned()));
             words.extend(q.absorbed_bytes.map(|_| "absorbing".to_owned()));
         }

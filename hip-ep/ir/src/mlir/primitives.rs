@@ -34,7 +34,8 @@ pub fn write(op: &Op) -> Dictionary {
         Op::Scan(combine) => attrs![combine = combine.name()],
         Op::Sort { descending } => attrs![descending = descending],
         Op::Merge { descending, run } => attrs![descending = descending, run = run],
-        Op::Recurrence { delta } => attrs![delta = delta],
+        Op::Recurrence { delta, transposed: false } => attrs![delta = delta],
+        Op::Recurrence { delta, transposed } => attrs![delta = delta, transposed = transposed],
         Op::Depthwise(windows) => {
             let window = |it: &Window| attrs![stride = &it.stride, dilation = &it.dilation, before = &it.before];
             attrs![windows = Attr::list(windows.iter().map(window))]
@@ -43,8 +44,13 @@ pub fn write(op: &Op) -> Dictionary {
             let phases = phases.iter().map(|phase| attrs![gates = &phase.gates, update = &phase.update.to_string()]);
             attrs![first_backward = first_backward, phases = Attr::list(phases)]
         }
-        Op::QuantizedContract { bits, block, relaxed: false } => attrs![bits = bits, block = block],
-        Op::QuantizedContract { bits, block, relaxed } => attrs![bits = bits, block = block, relaxed = relaxed],
+        Op::QuantizedContract { bits, block, relaxed: false, floats: false } => attrs![bits = bits, block = block],
+        Op::QuantizedContract { bits, block, relaxed, floats: false } => {
+            attrs![bits = bits, block = block, relaxed = relaxed]
+        }
+        Op::QuantizedContract { bits, block, relaxed, floats } => {
+            attrs![bits = bits, block = block, relaxed = relaxed, floats = floats]
+        }
         Op::Attention { scale, softcap, zero_nan } => attrs![scale = scale, softcap = softcap, zero_nan = zero_nan],
         Op::Scatter { index, limits, combine } => {
             attrs![index = index, limits = limits, combine = combine.map_or("replace", Combine::name)]
@@ -96,7 +102,9 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
         "sort" => Op::Sort { descending: a.flag("descending")? },
         "merge" => Op::Merge { descending: a.flag("descending")?, run: a.expr("run", &[])? },
         "suppress" => Op::Suppress,
-        "recurrence" => Op::Recurrence { delta: a.flag("delta")? },
+        "recurrence" => {
+            Op::Recurrence { delta: a.flag("delta")?, transposed: a.has("transposed") && a.flag("transposed")? }
+        }
         "depthwise" => {
             let windows = a.records("windows", |a, _| {
                 Ok(Window {
@@ -117,6 +125,7 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
             bits: a.integer("bits")?,
             block: a.integer("block")?,
             relaxed: a.has("relaxed") && a.flag("relaxed")?,
+            floats: a.has("floats") && a.flag("floats")?,
         },
         "attention" => {
             Op::Attention { scale: a.float("scale")?, softcap: a.float("softcap")?, zero_nan: a.flag("zero_nan")? }

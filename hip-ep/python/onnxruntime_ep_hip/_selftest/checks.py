@@ -185,7 +185,7 @@ def _(g: Model) -> list[str]:
     return g.node(f"{MICROSOFT}::GroupQueryAttention", inputs, 3, num_heads=8, kv_num_heads=2, do_rotary=1)
 
 
-@check("linear-attention", HALF, {"n": 9})
+@check("linear-attention", HALF, {"n": 9}, {"n": 21})
 def _(g: Model) -> list[str]:
     inputs = [g.input(F16, [1, "n", 2 * 64], (-0.2, 0.2)) for _ in range(3)] + [g.input(F16, [1, 2, 64, 64])]
     inputs += [g.input(F16, [1, "n", 2], (-0.5, 0)), g.input(F16, [1, "n", 2], (0, 1))]

@@ -253,6 +253,27 @@ def _(g: Graph, dtype: Any, rule: str, depth: int) -> Any:
     return g.LinearAttention(*inputs, update_rule=rule, q_num_heads=4, kv_num_heads=4, outputs=2, **MICROSOFT)
 
 
+@graph("gated-delta-net-ragged")
+def _(g: Graph) -> Any:
+    inputs = [g.input(F16, ["n", heads, 128]) for heads in (16, 16, 32)] + [g.input(I32, ["bounds"])]
+    inputs += [g.input(F16, ["n", 32]) for _ in range(2)] + [g.input(F32, ["batch", 32, 128, 128])]
+    return g.GatedDeltaNet(*inputs, qk_l2_norm=1, outputs=2, **MICROSOFT)
+
+
+@graph("attention-paged")
+def _(g: Graph) -> Any:
+    caches = [g.input(F16, ["pages", "page_size", 2, 64]) for _ in range(2)]
+    lengths = [g.input(I32, shape) for shape in (["bounds"], ["batch"], ["batch", "columns"])]
+    packed = g.input(F16, ["n", 12 * 64])
+    return g.PagedAttention(packed, None, None, *caches, *lengths, num_heads=8, kv_num_heads=2, outputs=3, **MICROSOFT)
+
+
+@graph("four-bit-floats")
+def _(g: Graph) -> Any:
+    weights = [g.weight(U8, [256, 128]), g.weight(U8, [256, 16]), F32(0.01)]
+    return g.MatMulBlockQuantizedFp4Weight(g.input(F16, ["n", 256]), *weights, **MICROSOFT)
+
+
 @graph("conv-bytes", 64)
 @graph("conv-bytes-narrow", 24)
 def _(g: Graph, channels: int) -> Any:
