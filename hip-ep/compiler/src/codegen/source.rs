@@ -220,6 +220,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             own.arguments.insert(0, Argument::FirstWorkgroup);
         }
         let wait = if frame.awaits { "" } else { "  admit_successor();\n  await_predecessor();\n" };
+        let lds_bytes = crate::plan::spreading_lds(hardware, frame.lds_bytes, &frame.workgroups, &self.fused.flops());
         let (body, numbers) = Stencil::cut(&self.text, &self.numbers);
         let draft = Draft {
             stem: frame.stem,
@@ -227,7 +228,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             threads: frame.threads,
             occupancy: frame.occupancy,
             // CUDA's `SHARED_BYTES` is asked for at launch.
-            shared_bytes: if hardware.dialect == Dialect::Cuda { frame.lds_bytes } else { 0 },
+            shared_bytes: if hardware.dialect == Dialect::Cuda { lds_bytes } else { 0 },
             config: String::new(),
             parameters: own.parameter_list(),
             head: [own.head, wait.to_owned()],

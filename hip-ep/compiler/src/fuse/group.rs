@@ -70,7 +70,10 @@ impl Fuser<'_> {
 
         let leaves = self.reach(&[input]).leaves;
         let latest = self.latest(&leaves);
-        let siblings = leaves.iter().filter_map(|leaf| self.reducers.get(leaf).copied());
+        // Totals that one kernel left, such as partial minima and maxima, are finished by one too.
+        let is_rows = |group: &&Group| group.kind == KernelKind::Rows;
+        let beside = latest.iter().map(|&group| &self.groups[group]).filter(is_rows).flat_map(|group| &group.members);
+        let siblings = leaves.iter().chain(beside).filter_map(|leaf| self.reducers.get(leaf).copied());
         let accepts = |&group: &usize| {
             let Group { kind, rank, .. } = self.groups[group];
             (kind, &self.groups[group].space) == (KernelKind::Rows, &space)

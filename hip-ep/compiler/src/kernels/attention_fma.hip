@@ -14,6 +14,8 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
   constexpr int K_CHUNKS = K_STEPS == 1 ? (C::HEAD_DIM + 3) / 4 : K_BYTES / 16, COLUMNS = V_BYTES / 4 / TEAM;
   constexpr int WEIGHT_BYTES = 4 * BLOCK_N;
   const float minus_infinity = bits_as<float>(0xff800000u);
+  // The product's rounding matters only to weights that are too small to.
+  auto power = [](float x) LAMBDA { return fast_exp2(x * 1.44269504f); };
   SHARED_BYTES(lds, C::LDS_BYTES);
   char* const second = lds + C::SECOND_OFFSET;
 
@@ -82,12 +84,12 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
       }
       peak = fold_lanes<1, TEAM, float>(peak, [&](float a, float b) { return op_larger(a, b); });
       // While every key so far is hidden, the weights must come out as zeros.
-      const float shift = peak == minus_infinity ? 0.0f : peak, shrink = op_exp(largest[i] - shift);
+      const float shift = peak == minus_infinity ? 0.0f : peak, shrink = power(largest[i] - shift);
       largest[i] = peak;
       total[i] *= shrink;
       UNROLL for (int step = 0; step < V_STEPS; ++step) UNROLLED(COLUMNS) output[step][i][e] *= shrink;
       UNROLLED(KEYS) {
-        const float weight = op_exp(scores[i][e] - shift);
+        const float weight = power(scores[i][e] - shift);
         total[i] += weight;
         ((float*)(lds + i * TEAMS * WEIGHT_BYTES + chunk_offset<WEIGHT_BYTES>(team, 4 * e + member / 4)))[member % 4] =
             weight;

@@ -9,9 +9,9 @@ use super::rules::{Ratings, Row};
 use super::{Machine, div_ceil};
 
 /// The depth that takes as long as starting and finishing a tile does, where another tile's steps hide some of it and
-/// where none do. It is in bytes of a row.
-const SHARED_ENDS: f64 = 380.0;
-const LONE_ENDS: f64 = 540.0;
+/// where none do. It is in halves on matrix cores.
+const SHARED_ENDS: f64 = 190.0;
+const LONE_ENDS: f64 = 270.0;
 
 impl Gemm {
     /// The tile and its microseconds.
@@ -60,11 +60,12 @@ impl Gemm {
         let each = (tiles / hardware.compute_units as f64).ceil().max(1.0);
         let together = row.occupancy.max(1) as f64;
         // A tile that was rated in company waits more when it has none.
-        let waiting = if each < together { 1.15 } else { 1.0 };
+        let waiting = if each < together { 1.3 } else { 1.0 };
         let ends = if each.min(together) > 1.0 { SHARED_ENDS } else { LONE_ENDS };
         // However small, a tile waits for its first load and its last store.
         let small = (4096.0 / (row.block[0] * row.block[1]) as f64).max(1.0);
-        each * (depth * waiting + small * ends / self.element_bytes() as f64)
+        let pace = if self.has_matrix_cores(hardware) { 2.0 / self.element_bytes() as f64 } else { 0.125 };
+        each * (depth * waiting + small * ends * pace)
     }
 
     /// The same for each unit of depth, where loads wait in registers and two compute units share their tiles.

@@ -205,6 +205,9 @@ impl Gemm {
             hardware.needs_register_caps && batch > 1 && self.has_matrix_cores(hardware) && self.quantized.is_none();
         let occupancy = if is_capped { hardware.occupancy(layout.threads, layout.lds.bytes, 1).clamp(1, 2) } else { 1 };
         let occupancy = if row.occupancy > 0 { row.occupancy } else { occupancy };
+        // Short vectors make more items, and where few threads share a compute unit there are registers for them.
+        let has_room = batch > 2 && self.vector <= 4 && layout.threads * occupancy <= 256;
+        let batch = if has_room { 2 * batch } else { batch };
         TileConfig { epilogue_batch: layout.epilogue.largest_batch(batch), occupancy, ..c }
     }
 

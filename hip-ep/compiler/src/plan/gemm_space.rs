@@ -2,7 +2,7 @@
 
 use hip_ep_ir::Expr;
 use hip_ep_program::Hardware;
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use rustc_hash::FxHashMap;
 
 use super::gemm::{Fetch, Gemm, GemmConfig, TileConfig, TileLayout, USUAL_GROUP_M};
@@ -115,7 +115,9 @@ impl Gemm {
             return Vec::new();
         }
         let usual = TileConfig { occupancy: usual.occupancy.min(most), ..usual };
-        let batches = powers(1, layout.epilogue.largest_batch(if self.epilogue.loads > 0 { 8 } else { 1 }));
+        let batches =
+            powers(1, if self.epilogue.loads > 0 { 8 } else { 1 }).map(|most| layout.epilogue.largest_batch(most));
+        let batches: Vec<i64> = batches.dedup().collect();
         let occupancies = (1..=if hardware.needs_register_caps { most.min(6) } else { 1 }).filter(|&count| count != 5);
         let has_bands = |size: &Expr, side: i64, least: i64| size.as_const().is_none_or(|size| size > least * side);
         let bands = has_bands(&self.m, usual.block_m, USUAL_GROUP_M) && has_bands(&self.n, usual.block_n, 1);

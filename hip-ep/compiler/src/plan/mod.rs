@@ -216,6 +216,18 @@ pub(crate) fn reachable<T>(candidates: impl IntoIterator<Item = (Expr, T)>) -> V
     kept
 }
 
+/// The LDS to ask for. A launch that starts early fills the first compute units that have room, so a long one takes as
+/// much as leaves room for no more than an equal share of its workgroups.
+pub(crate) fn spreading_lds(hardware: &Hardware, needed: i64, workgroups: &Expr, flops: &Expr) -> i64 {
+    const LONG: i64 = 750_000_000;
+    match workgroups.as_const().zip(flops.as_const()) {
+        Some((workgroups @ 1.., LONG..)) if hardware.overlapping_launches && needed > 0 => {
+            needed.max(hardware.lds_per_compute_unit / (div_ceil(workgroups, hardware.compute_units) + 1))
+        }
+        _ => needed,
+    }
+}
+
 /// The least power of two that is not below `number`, nor below 1.
 pub(crate) fn power_of_two(number: i64) -> i64 {
     (number.clamp(1, 1 << 62) as u64).next_power_of_two() as i64

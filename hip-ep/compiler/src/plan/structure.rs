@@ -211,7 +211,7 @@ impl Problem for ExpertTile {
 
     fn defaults(&self, _: &Machine) -> Vec<(Expr, ExpertTileConfig)> {
         let below = |each: i64| self.pairs.less_than(each * self.experts);
-        [(below(2), 1), (below(32), 16), (1.into(), 64)]
+        [(below(2), 1), (below(32), 16), (below(192), 64), (1.into(), 128)]
             .map(|(condition, block_m)| (condition, ExpertTileConfig { block_m }))
             .into()
     }

@@ -64,7 +64,7 @@ impl Epilogue {
     /// The largest batch, up to `most`, that divides each thread's items.
     pub fn largest_batch(&self, most: i64) -> i64 {
         let items = self.rows * (self.columns / self.vector);
-        super::powers(2, most).filter(|batch| items % (batch * self.threads) == 0).last().unwrap_or(1)
+        (2..=most).rfind(|batch| items % (batch * self.threads) == 0).unwrap_or(1)
     }
 
     pub fn bytes(&self, accumulator_bytes: i64) -> i64 {
