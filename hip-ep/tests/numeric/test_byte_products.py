@@ -21,6 +21,22 @@ def test_sums_are_exact_with_a_zero_point_for_each_row_and_column(left, right):
     assert check(g, {"m": 3, "k": 0}, {"m": 1, "k": 7}, {"m": 40, "k": 300}, reference=reference).count("wmma")
 
 
+@pytest.mark.parametrize("zeros", [(0, 0), pytest.param((3, -100), marks=pytest.mark.full)])
+def test_a_dynamic_depth_uses_matrix_cores_and_never_wraps(zeros):
+    g = Graph()
+    a, b = g.input(U8, [2, "m", "k"], name="a"), g.input(I8, [2, "k", 8], name="b")
+    g.output(g.MatMul(g.DequantizeLinear(a, 0.5, U8(zeros[0])), g.DequantizeLinear(b, 0.25, I8(zeros[1]))))
+
+    def case(m, k):
+        return {"a": g.rng.integers(240, 256, (2, m, k)), "b": g.rng.integers(112, 128, (2, k, 8))}
+
+    def reference(a, b):
+        return ((a.astype(I64) - zeros[0]) @ (b.astype(I64) - zeros[1]) / 8).astype(F32)
+
+    deep, shallow = (check(g, case(2, 0), case(3, k), reference=reference) for k in (80_000, 300))
+    assert shallow.count("wmma") and len(shallow.launches) == len(deep.launches) - 1
+
+
 def test_integer_sums_wrap_and_those_of_floats_do_not():
     g, depth = Graph(), 48_000
     a, b = g.input(U8, [1, depth], name="a"), g.input(U8, [depth, 1], name="b")
