@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import F16, F32, I32, Graph, check
+from harness import F16, F32, I32, Graph, check, provider_session, random_inputs, record_launches
 from harness.runs import logged_runs
 
 WIDTH = 5
@@ -128,3 +128,31 @@ def test_a_layer_of_constants():
     weights = [g.weight(F32, [1, 6, size]) for size in (WIDTH, 6)]
     y = g.RNN(g.weight(F32, [4, 2, WIDTH]), *weights, hidden_size=6)
     check(g.output(g.Add(y, g.input(F32, [6]))), optimize=False)
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_each_step_of_a_long_launch_is_divided(monkeypatch):
+    model = bare("LSTM", 256, 24)
+    whole = kernels(check(model, {"steps": 3})).count("rnn_step")
+    monkeypatch.setenv("HIP_EP_LAUNCH_LIMIT_US", "1")
+    assert kernels(check(model, {"steps": 3}, {"steps": 3})).count("rnn_step") > whole == 3
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_a_time_limit_ends_a_sequence_between_its_steps():
+    model = bare("RNN", 512, 1)
+    session = provider_session(model, options={"run_timeout_ms": "3000"})
+    with record_launches() as launches, pytest.raises(Exception, match="run_timeout_ms"):
+        session.run(None, random_inputs(model, {"steps": 20_000}))
+    assert 1 < len(launches) < 20_000
+
+
+@pytest.mark.full
+def test_tuning_tries_whole_sequences_and_steps(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("HIP_EP_TUNING_FILE", str(tmp_path / "tuning.json"))
+    monkeypatch.setenv("HIPDNN_EP_DEBUG", "1")
+    check(bare("GRU", 32, 2), {"steps": 6}, {"steps": 6}, options={"tune": "1"})
+    log = capfd.readouterr().err
+    assert "rnn steps<=8" in log and "its results differ" not in log
