@@ -84,6 +84,8 @@ pub enum Op {
         softcap: f32,
         /// Whether a softmax that is NaN, as when the bias hides every key, yields zeros.
         zero_nan: bool,
+        /// The most keys that a group's queries see between them, if the host knows. Only counts of work use it.
+        seen: Option<Expr>,
     },
     /// Linear attention, computed in `float32`. The operands are `q[h, t·r, k]`, `key[h, t, k]`, `value[h, t, v]`, the
     /// `float32` logarithm of the decay `[h, t, k or 1]` and rate `[h, t, 1]`, and the first states `[g, k, v]`. For
@@ -221,6 +223,7 @@ impl Op {
     pub fn exprs_mut(&mut self) -> Vec<&mut Expr> {
         match self {
             Self::Iota(expr) | Self::Define(_, expr) | Self::Merge { run: expr, .. } => vec![expr],
+            Self::Attention { seen, .. } => seen.iter_mut().collect(),
             Self::View(index) => index.iter_mut().collect(),
             Self::Join(pieces) => {
                 pieces.iter_mut().flat_map(|piece| piece.index.iter_mut().chain([&mut piece.condition])).collect()

@@ -20,6 +20,8 @@ MICROSOFT = {"domain": "com.microsoft"}
 SLICES = 4
 
 MODELS = {}
+# These have many kernels, and are left to the long tests.
+LONG = ["merge", "suppress"]
 
 
 def model(name, *arguments, cases=({},)):
@@ -52,6 +54,16 @@ def _(g, dtype, shape, axis):
 def _(g):
     x = g.input(F32, [3, 700])
     return g.CumSum(g.Abs(x), 1), *g.TopK(x, [5], outputs=2)
+
+
+@model("merge")
+def _(g):
+    return g.TopK(g.input(I32, [2, 4500], (0, 900)), [4500], outputs=2)
+
+
+@model("suppress")
+def _(g):
+    return g.NonMaxSuppression(g.input(F32, [1, 150, 4]), g.input(F32, [1, 2, 150]), [100], [0.3])
 
 
 @model("gemm", F16, 264, 200, 264)
@@ -176,9 +188,17 @@ def run(name, numbers, monkeypatch):
         check(make(), *cases, optimize=False)
 
 
+def families_with_choices(names):
+    return {problem.split()[0] for name in names for problem, count in candidates(name).items() if count > 1}
+
+
+@pytest.mark.full
+def test_merging_and_suppression_have_choices():
+    assert families_with_choices(LONG) >= {"merge", "suppress"}
+
+
 def test_the_models_have_choices_in_every_family():
-    families = {problem.split()[0] for name in MODELS for problem, count in candidates(name).items() if count > 1}
-    assert families == {
+    assert families_with_choices(MODELS.keys() - LONG) == {
         *("pointwise", "rows", "scan", "sort", "gemm", "attention", "recurrence", "rnn", "depthwise"),
         *("split_k", "key_split", "expert_tile", "absorb"),
     }
@@ -206,7 +226,7 @@ def test_fixed_sizes_get_the_tile_that_spreads_them_best():
     assert len(tiles) >= 5, tiles
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in LONG])
 def test_a_sample(name, monkeypatch):
     count = max(candidates(name).values())
     run(name, {count // 3, count - 1}, monkeypatch)

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from harness import F32, I64, Graph, check, provider_session
+from harness import F32, I32, I64, Graph, check, provider_session, random_inputs
 from harness.samples import perceptron, split_by_foreign
 
 INIT_ONLY = '\ufeff{"passes": [{"name": "init", "plugin": "vaip-pass_init"},],\r\n"target": "VAIML",\r\n' + (
@@ -115,6 +115,21 @@ def test_on_the_modelled_clock_the_profile_shows_the_estimates(tmp_path, monkeyp
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     shown = [1e3 * event["dur"] for event in events if event.get("args", {}).get("nodes")]
     assert shown == pytest.approx([launch["estimated_ns"] for launch in result.launches], abs=2)
+
+
+def test_the_profile_counts_the_filled_part_of_a_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HIPDNN_EP_TRACE_FILE", str(tmp_path / "trace.json"))
+    g = Graph()
+    inputs = [g.input(F32, [1, 1, 64]) for _ in range(3)] + [g.input(F32, [1, 2, 500, 32]) for _ in range(2)]
+    inputs += [g.input(I32, [1], name="last"), g.input(I32, [], name="total")]
+    g.output(*g.GroupQueryAttention(*inputs, num_heads=2, kv_num_heads=2, outputs=3, domain="com.microsoft"))
+    session = provider_session(g)
+    for total in (10, 400):
+        session.run(None, random_inputs(g, {"last": [total - 1], "total": total}))
+    del session
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    short, long = (event["args"]["bytes"] for event in events if "attention" in event["name"].split("_"))
+    assert long - short == 390 * 2 * 64 * 4
 
 
 def test_the_profile_counts_only_the_bytes_that_a_lookup_or_an_update_touches(tmp_path, monkeypatch):

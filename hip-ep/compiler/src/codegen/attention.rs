@@ -54,7 +54,7 @@ fn call<'k, 'g>(
     ([key_step, value_step], vector): ([i64; 2], i64),
     [config, layout]: [Value; 2],
 ) -> Emitter<'k, 'g> {
-    let Op::Attention { scale, softcap, zero_nan } = node.op else { unreachable!("only attention comes here") };
+    let Op::Attention { scale, softcap, zero_nan, .. } = node.op else { unreachable!("only attention comes here") };
     let (space, &Attention { head_dim, value_dim, ranged, .. }) = (&fused.kernel.space, problem);
 
     let mut e = Emitter::new(fused);

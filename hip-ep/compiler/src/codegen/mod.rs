@@ -42,7 +42,7 @@ use source::{Draft, Generated};
 
 use crate::Error;
 use crate::plan::attention_fma::FmaAttention;
-use crate::plan::ordered::{Scan, Sort};
+use crate::plan::ordered::{Merge, Scan, Sort, Suppress};
 use crate::plan::{self, Config, Planner, Problem};
 
 /// The text that every kernel for this hardware starts with.
@@ -150,7 +150,7 @@ impl<'g> Fused<'g> {
             ),
             Op::Attention { .. } => {
                 let depth = &self.ty(node.inputs[0]).shape[2] + &self.ty(node.inputs[2]).shape[2];
-                Some(self.ty(node.inputs[3]).count() * depth * 2)
+                Some(self.elements_read(node, 3) * depth * 2)
             }
             Op::Depthwise(_) => {
                 Some(self.ty(node.outputs[0]).count() * Expr::product(&self.ty(node.inputs[1]).shape[..2]) * 2)
@@ -198,8 +198,12 @@ impl<'g> Fused<'g> {
                     }
                     Op::Sort { descending } => self
                         .stage::<Sort>(describe::ordered(self, node), |_, c| ordered::sort(self, node, descending, c)),
-                    Op::Merge { descending, ref run } => ordered::merge(self, node, descending, run),
-                    Op::Suppress => ordered::suppress(self, node),
+                    Op::Merge { descending, ref run } => self.stage(Merge(describe::ordered(self, node)), |_, c| {
+                        ordered::merge(self, node, descending, run, c)
+                    }),
+                    Op::Suppress => {
+                        self.stage(Suppress(describe::ordered(self, node)), |_, c| ordered::suppress(self, node, c))
+                    }
                     Op::Scatter { .. } => return Ok(scatter::generate(self, node)),
                     _ => self.stage(describe::gemm(self, node), |p, c| gemm::emit(self, node, p, c)),
                 }

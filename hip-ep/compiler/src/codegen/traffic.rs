@@ -1,6 +1,6 @@
 //! The bytes that a kernel must move. Of a table, a cache or a set of experts, that is the part that it touches.
 
-use hip_ep_ir::{Expr, Op, ValueId};
+use hip_ep_ir::{Expr, Node, Op, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::Fused;
@@ -23,13 +23,25 @@ impl Fused<'_> {
             let follows = is_view(&node.op) || matches!(node.op, Op::Map(_) | Op::Gather { .. });
             let needed = follows.then(|| self.share(node.outputs[0], &uses));
             let targets = if matches!(node.op, Op::Scatter { .. }) { node.outputs.len() } else { 0 };
-            for &input in &node.inputs[targets..] {
-                uses.entry(input).or_default().push(needed.clone().unwrap_or_else(|| self.ty(input).count()));
+            for (position, &input) in node.inputs.iter().enumerate().skip(targets) {
+                uses.entry(input)
+                    .or_default()
+                    .push(needed.clone().unwrap_or_else(|| self.elements_read(node, position)));
             }
         }
         let reads = region.arguments.iter().map(|&value| (value, self.share(value, &uses)));
         let moved = reads.chain(region.results.iter().map(|&value| (value, written(value))));
         Expr::sum(moved.map(|(value, count)| (count * i64::from(self.ty(value).dtype.bits())).div_ceil(8)))
+    }
+
+    /// Of one operand of a node that has a loop of its own.
+    pub(super) fn elements_read(&self, node: &Node, position: usize) -> Expr {
+        let mut shape = self.ty(node.inputs[position]).shape.clone();
+        if let (Op::Attention { seen: Some(seen), .. }, 1..=3) = (&node.op, position) {
+            let keys = &mut shape[if position == 3 { 2 } else { 1 }];
+            *keys = keys.minimum(seen).maximum(0);
+        }
+        Expr::product(&shape)
     }
 
     fn share(&self, value: ValueId, uses: &FxHashMap<ValueId, Vec<Expr>>) -> Expr {

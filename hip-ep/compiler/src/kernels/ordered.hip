@@ -51,43 +51,56 @@ DEVICE void sort_rows(Index rows, Index columns, bool descending, Key key, i32* 
   }
 }
 
-// The position in its row of the key that comes to `item`, when each two sorted runs are merged. Equal keys keep their
-// order.
-template <typename Index, typename Key>
-DEVICE i32 merged(Index item, Index columns, Index run, bool descending, Key key) {
-  const Index row = quotient(item, columns), column = residue(item, columns);
-  const Index first = quotient(column, run) / 2 * 2 * run, before = column - first;
-  const Index first_length = least(run, columns - first), second = first + first_length;
-  const Index second_length = least(run, columns - second);
+// The positions in a row of its keys, when each two sorted runs are merged. Equal keys keep their order. A thread
+// searches for the first of its ITEMS results, and merges on from there.
+template <typename C, typename Index, typename Key>
+DEVICE void merge_rows(Index rows, Index columns, Index run, bool descending, Key key, i32* out) {
+  const Index stretches = quotient<Index>(columns + C::ITEMS - 1, C::ITEMS);
+  const i64 thread = (i64)workgroup_id() * C::THREADS + thread_id();
+  if (thread >= (i64)rows * stretches) return;
+  const Index row = quotient<Index>(thread, stretches), start = residue<Index>(thread, stretches) * C::ITEMS;
+  Index first = quotient(start, run) / 2 * 2 * run;
+  Index second = first + least(run, columns - first), end = second + least(run, columns - second);
   auto overtakes = [&](Index later, Index earlier) LAMBDA {
-    const auto a = widen(key(row, second + later).at[0]), b = widen(key(row, first + earlier).at[0]);
+    const auto a = widen(key(row, later).at[0]), b = widen(key(row, earlier).at[0]);
     return descending ? is_above(a, b) : is_above(b, a);
   };
-  // How many of the keys before it come from the first run.
-  Index low = greatest<Index>(before - second_length, 0), high = least(before, first_length);
+  // The first run's keys up to `low` come before the start.
+  Index low = greatest(start - (end - second), first), high = least(start, second);
   while (low < high) {
     const Index middle = low + (high - low) / 2;
-    if (overtakes(before - 1 - middle, middle)) high = middle;
+    if (overtakes(second + (start - 1 - middle), middle)) high = middle;
     else low = middle + 1;
   }
-  const bool is_second = low == first_length || (before - low < second_length && overtakes(before - low, low));
-  return is_second ? second + before - low : first + low;
+  Index later = second + (start - low);
+  UNROLL_BY(1) for (Index column = start; column < least<Index>(start + C::ITEMS, columns); ++column) {
+    if (C::ITEMS > 1 && column == end) {
+      low = end;
+      later = second = low + least(run, columns - low);
+      end = second + least(run, columns - second);
+    }
+    const bool is_second = low == second || (later < end && overtakes(later, low));
+    out[row * columns + column] = is_second ? later++ : low++;
+  }
 }
 
-// Keeps each candidate that conflicts with none that is kept before it. A workgroup takes a row.
+// Keeps each candidate that conflicts with none that is kept before it. A workgroup takes a row, and each of its
+// threads ITEMS candidates.
 template <typename C, typename Index, typename Candidate, typename Conflict>
 DEVICE void suppress_rows(Index rows, Index columns, Candidate candidate, Conflict conflict, bool* out) {
   if (workgroup_id() >= rows) return;
-  const Index row = workgroup_id(), own = thread_id();
-  SHARED u32 stands[C::THREADS];
-  bool is_kept = own < columns && candidate(row, own).at[0];
-  stands[own] = is_kept;
+  const Index row = workgroup_id();
+  SHARED u32 stands[C::THREADS * C::ITEMS];
+  for (Index own = thread_id(); own < columns; own += C::THREADS) stands[own] = candidate(row, own).at[0];
   barrier();
-  // A turn changes only later entries, which no thread reads before the turn's barrier.
+  // A turn changes only later entries, which no other thread reads before the turn's barrier.
   for (Index at = 0; at < columns; ++at) {
     if (!stands[at]) continue;
-    if (is_kept && own > at && conflict(row, at, own).at[0]) stands[own] = is_kept = false;
+    UNROLL_BY(1) for (int item = C::ITEMS > 1 ? at / C::THREADS : 0; item < C::ITEMS; ++item) {
+      const Index own = item * C::THREADS + thread_id();
+      if (own > at && own < columns && stands[own] && conflict(row, at, own).at[0]) stands[own] = false;
+    }
     barrier();
   }
-  if (own < columns) out[row * columns + own] = is_kept;
+  for (Index own = thread_id(); own < columns; own += C::THREADS) out[row * columns + own] = stands[own];
 }

@@ -25,6 +25,8 @@ pub struct Attend<'b> {
     pub zero_hidden: bool,
     /// Whether the keys are a cache: few queries may meet many keys, and what no query sees may be NaN.
     pub cached: bool,
+    /// The most keys that a sequence's queries see between them, if the host knows.
+    pub seen: Option<Expr>,
 }
 
 /// The scores after each step, all `[batch, heads, queries, keys]`.
@@ -62,7 +64,7 @@ impl<'b> Attend<'b> {
             (scale, _) => (q, scale),
         };
         let (bias, first, end, sink, zero_hidden, cached) = Default::default();
-        Ok(Self { q, k, v, scale, softcap: 0.0, bias, first, end, sink, zero_hidden, cached })
+        Ok(Self { q, k, v, scale, softcap: 0.0, bias, first, end, sink, zero_hidden, cached, seen: None })
     }
 
     /// `[batch, heads, queries, keys]`.
@@ -184,7 +186,12 @@ impl<'b> Attend<'b> {
             TensorType::new(dtype, [&groups * &parts, rows.clone(), width.clone()]),
             TensorType::new(DType::F32, [&groups * &parts, rows.clone()]),
         ];
-        let op = Op::Attention { scale: self.scale as f32, softcap: self.softcap as f32, zero_nan: self.zero_hidden };
+        let op = Op::Attention {
+            scale: self.scale as f32,
+            softcap: self.softcap as f32,
+            zero_nan: self.zero_hidden,
+            seen: self.seen.clone(),
+        };
         let results = b.push(op, &operands, types, Vec::new());
         if parts.is(1) {
             return results[0];

@@ -205,6 +205,11 @@ fn group_query_attention<'b>(n: &Onnx<'_, 'b>) -> Lowered<'b> {
         let mut attend = Attend::new(n, q.slice(2, 0, position.dim(1)), k, v)?;
         (attend.softcap, attend.cached, attend.zero_hidden) = (n.float("softcap", 0.0)?, true, true);
         attend.hide_from(total);
+        attend.seen = Some(if window >= 0 && n.flag("causal", true)? {
+            longest.minimum(&sequence + window - 1)
+        } else {
+            longest.clone()
+        });
         if n.flag("causal", true)? {
             attend.hide_from(position + 1);
         }

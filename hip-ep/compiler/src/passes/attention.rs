@@ -79,7 +79,7 @@ fn replace(r: &mut Rewriter<'_>, node: &Node) -> Option<ValueId> {
     let end = r.filled(DType::I32, i64::from(i32::MAX).into(), &per_query);
     let sink = r.filled(DType::F32, f64::NEG_INFINITY.into(), &per_query);
     let results = vec![r.graph.tensor(node.outputs[0]).clone(), TensorType::new(DType::F32, per_query)];
-    let op = Op::Attention { scale: scale as f32, softcap: 0.0, zero_nan: cleaned.is_some() };
+    let op = Op::Attention { scale: scale as f32, softcap: 0.0, zero_nan: cleaned.is_some(), seen: None };
     Some(r.insert_with_results(op, &[q, k, v, bias, first, end, sink], results)[0])
 }
 

@@ -51,7 +51,10 @@ pub fn write(op: &Op) -> Dictionary {
         Op::QuantizedContract { bits, block, relaxed, floats } => {
             attrs![bits = bits, block = block, relaxed = relaxed, floats = floats]
         }
-        Op::Attention { scale, softcap, zero_nan } => attrs![scale = scale, softcap = softcap, zero_nan = zero_nan],
+        Op::Attention { scale, softcap, zero_nan, seen } => {
+            let always = attrs![scale = scale, softcap = softcap, zero_nan = zero_nan];
+            seen.iter().fold(always, |attributes, seen| attributes.with("seen", seen))
+        }
         Op::Scatter { index, limits, combine } => {
             attrs![index = index, limits = limits, combine = combine.map_or("replace", Combine::name)]
         }
@@ -127,9 +130,12 @@ pub fn read(name: &str, a: &mut Attributes<'_>, operands: &[&[Expr]], results: &
             relaxed: a.has("relaxed") && a.flag("relaxed")?,
             floats: a.has("floats") && a.flag("floats")?,
         },
-        "attention" => {
-            Op::Attention { scale: a.float("scale")?, softcap: a.float("softcap")?, zero_nan: a.flag("zero_nan")? }
-        }
+        "attention" => Op::Attention {
+            scale: a.float("scale")?,
+            softcap: a.float("softcap")?,
+            zero_nan: a.flag("zero_nan")?,
+            seen: a.has("seen").then(|| a.expr("seen", &[])).transpose()?,
+        },
         "scatter" => {
             let updates = operands.get(results.len()).copied().unwrap_or_default();
             let limits = a.exprs("limits", &[])?;
