@@ -138,7 +138,10 @@ impl Depthwise {
         let values = (config.block_h * config.block_w + weights) * config.vector;
         let column = rows.reach() * div_ceil(self.bytes(config), 4);
         let registers = SPARE_REGISTERS + column + values * i64::from(self.dtype.bits().max(32) / 32);
-        hardware.occupancy(config.threads, 0, registers.max(USUAL_REGISTERS)).max(1)
+        // A SIMD's registers go to whole waves.
+        let available = hardware.registers_per_compute_unit / (simds(hardware) * hardware.wave_size);
+        let waves = (available / registers.max(USUAL_REGISTERS)).max(1);
+        hardware.occupancy(config.threads, 0, available / waves).max(1)
     }
 
     fn fits(&self, config: &DepthwiseConfig, [height, width]: [i64; 2]) -> bool {
