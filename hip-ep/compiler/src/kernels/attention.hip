@@ -54,13 +54,8 @@ template <typename C> struct AttentionEngine {
         UNROLLED(4) set_acc(scores[tile][block], quad_element(quad, e), four[e]);
       }
     };
-    if (whole) {
-      adjust_all(true);
-    } else {
-      // This keeps it a branch, where the compiler would select for every score of every tile.
-      asm volatile("");
-      adjust_all(false);
-    }
+    if (whole) adjust_all(true);
+    else adjust_all(false);
     float peak[QUERIES];
     UNROLLED(QUERIES) peak[e] = largest[e];
     UNROLL for (int i = 0; i < TILES; ++i) UNROLL for (int block = 0; block < BLOCKS; ++block) UNROLLED(8) {
