@@ -49,7 +49,13 @@ pub fn sliding(fused: &Fused<'_>, node: &Node) -> Option<Sliding> {
     let ([images, height, width, ..], &[[taps_y, stride], [taps_x, _]]) = (shape, &slides[..]) else { return None };
     let (taps, chunk) = (taps_y * taps_x, 8 * CHUNK_BYTES / i64::from(a.dtype.bits()));
     let channels = a.shape[2].as_const().filter(|depth| *depth > 0 && depth % (taps * chunk) == 0)? / taps;
-    let s = Sliding { pixels: [images, height, width].map(Expr::clone), taps: [taps_y, taps_x], stride, channels };
+    let s = Sliding {
+        pixels: [images, height, width].map(Expr::clone),
+        taps: [taps_y, taps_x],
+        stride,
+        channels,
+        is_joined: false,
+    };
     let suits = node.op == Op::Contract && fused.hardware().matrix.dtypes.contains(&a.dtype);
     if !suits
         || taps > MOST_TAPS
@@ -58,7 +64,7 @@ pub fn sliding(fused: &Fused<'_>, node: &Node) -> Option<Sliding> {
     {
         return None;
     }
-    let holds = |axis: usize| {
+    let parts_along = |axis: usize| {
         let mut e = Emitter::for_product(fused);
         let mut extents = [images.clone(), height.clone(), width.clone(), taps_y.into(), taps_x.into()];
         (extents[1 + axis], extents[3 + axis]) = (&extents[1 + axis] - 1, &extents[3 + axis] - stride);
@@ -70,13 +76,15 @@ pub fn sliding(fused: &Fused<'_>, node: &Node) -> Option<Sliding> {
             let [row, k] = place(&s, &at, channel.clone());
             [g.clone(), row, k]
         });
-        let locations = e.locate_parts(node.inputs[0], &next);
-        is_whole(&mut e, node.inputs[0], &next) && locations == e.locate_parts(node.inputs[0], &further)
+        let parts = e.locate_parts(node.inputs[0], &next)?;
+        (is_whole(&mut e, node.inputs[0], &next) && parts == e.locate_parts(node.inputs[0], &further)?)
+            .then_some(parts.len())
     };
     let mut e = Emitter::for_product(fused);
     let b = &fused.ty(node.inputs[1]).shape;
     let first = [e.variable("g", &b[0]), e.variable("", &b[1]), e.variable("", taps * channels / chunk) * chunk];
-    (holds(0) && holds(1) && is_whole(&mut e, node.inputs[1], &first)).then_some(s)
+    let is_joined = parts_along(0)?.max(parts_along(1)?) > 1;
+    is_whole(&mut e, node.inputs[1], &first).then_some(Sliding { is_joined, ..s })
 }
 
 pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &PatchConfig) -> Generated {
@@ -87,7 +95,7 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &PatchConfig) -> 
     let (g, step, chunk) = (("g", problem.groups.clone()), ("step", steps.into()), ("chunk", chunks.into()));
     let window =
         [("image", images), ("y", height), ("x", across), ("tap_y", s.taps[0].into()), ("tap_x", s.taps[1].into())];
-    let parameters = [&[g.clone()], &window[..], &[step.clone(), chunk.clone()]].concat();
+    let parameters = [std::slice::from_ref(&g), &window[..], &[step.clone(), chunk.clone()]].concat();
     chunk_fetcher(&mut e, "fetch_a", node.inputs[0], &parameters, |at| {
         let [row, k] = place(s, at[1..6].try_into().expect("there are five"), &at[6] * c.block_k + &at[7] * width);
         [at[0].clone(), row, k]

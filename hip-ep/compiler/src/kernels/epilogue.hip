@@ -6,6 +6,21 @@ template <int N, int AT = 0, typename One> DEVICE void nest(One one) {
   if constexpr (AT < N) one(AT, [&]() LAMBDA { nest<N, AT + 1>(one); });
 }
 
+// An item of 32 bytes takes two reads. Every second four threads take theirs in the other order, and so in other banks.
+template <int N, typename T> DEVICE Pack<T, N> load_item(const T* source, u32 item) {
+  if constexpr (N * sizeof(T) != 32) {
+    return load_pack<N>(source);
+  } else {
+    const u32 swapped = item / 4 % 2;
+    const Pack<T, N / 2> first = load_pack<N / 2>(source + swapped * (N / 2)),
+                         second = load_pack<N / 2>(source + (1 - swapped) * (N / 2));
+    Pack<T, N> both;
+    UNROLLED(N / 2)
+      both.at[e] = swapped ? second.at[e] : first.at[e], both.at[N / 2 + e] = swapped ? first.at[e] : second.at[e];
+    return both;
+  }
+}
+
 // Hands each VECTOR neighbouring results to `finish`, BATCH such items at once. `plan/tile.rs` describes E.
 template <typename E, typename Index, typename Engine, typename Finish>
 DEVICE void epilogue(Engine& engine, char* lds, Index g, Index first_m, Index first_n, Index m, Index n,
@@ -30,9 +45,9 @@ DEVICE void epilogue(Engine& engine, char* lds, Index g, Index first_m, Index fi
         const u32 row = least<u32>(at / ITEMS, last_row), item = least<u32>(at % ITEMS, last_item);
         const bool inside = row == at / ITEMS && item == at % ITEMS;
         const Acc* const source = staged + row * E::PITCH + item * E::VECTOR;
-        Pack<Acc, E::VECTOR> acc = load_pack<E::VECTOR>(source);
+        Pack<Acc, E::VECTOR> acc = load_item<E::VECTOR>(source, item);
         UNROLL for (int slice = 1; slice < E::SLICES; ++slice) {
-          const Pack<Acc, E::VECTOR> more = load_pack<E::VECTOR>(source + slice * (E::ROWS * E::PITCH));
+          const Pack<Acc, E::VECTOR> more = load_item<E::VECTOR>(source + slice * (E::ROWS * E::PITCH), item);
           UNROLLED(E::VECTOR) acc.at[e] += more.at[e];
         }
         finish(g, top + row, first_item + item, acc.at, [&]() LAMBDA { return others(), inside; });

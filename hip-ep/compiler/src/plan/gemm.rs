@@ -200,9 +200,9 @@ impl Gemm {
             occupancy: 1,
         };
         let (layout, batch) = (self.layout(hardware, &c), self.usual_batch(hardware));
-        // A batch must not take the registers of a second workgroup for which LDS has room.
-        let is_capped =
-            hardware.needs_register_caps && batch > 1 && self.has_matrix_cores(hardware) && self.quantized.is_none();
+        // An epilogue must not take the registers of a second workgroup for which LDS has room.
+        let is_greedy = if self.quantized.is_some() { row.warpgroups } else { batch > 1 };
+        let is_capped = hardware.needs_register_caps && is_greedy && self.has_matrix_cores(hardware);
         let occupancy = if is_capped { hardware.occupancy(layout.threads, layout.lds.bytes, 1).clamp(1, 2) } else { 1 };
         let occupancy = if row.occupancy > 0 { row.occupancy } else { occupancy };
         // Short vectors make more items, and where few threads share a compute unit there are registers for them.
@@ -273,7 +273,11 @@ impl Gemm {
             let filled = if position == 0 { 1.into() } else { is_filled(row) };
             (filled.and(is_alone(row)), trimmed(row))
         };
-        lone.iter().filter(is_compiled).enumerate().map(alone).chain(choices).collect()
+        let gate = rules
+            .gate_tile
+            .filter(|_| is_deep && !lone.is_empty())
+            .map(|row| (self.m.less_than(row.block[0] + 1), trimmed(&row)));
+        gate.into_iter().chain(lone.iter().filter(is_compiled).enumerate().map(alone)).chain(choices).collect()
     }
 }
 

@@ -63,6 +63,11 @@ impl Gemm {
         Some((q, q.units?, self.n.as_const()?))
     }
 
+    /// Where their number is dynamic, the groups are most likely the few experts of a token.
+    pub(super) fn usual_groups(&self) -> i64 {
+        self.groups.as_const().map_or(4, |groups| groups.clamp(1, 64))
+    }
+
     pub fn gemv_layout(&self, hardware: &Hardware, c: &GemvConfig) -> GemvLayout {
         let (q, units, n) = self.streamed().expect("only weights that can be streamed have such a config");
         let (slices, absorbed) =
@@ -79,7 +84,9 @@ impl Gemm {
 
     pub(super) fn default_gemvs(&self, Machine { hardware, rules }: &Machine) -> Vec<(Expr, GemvConfig)> {
         let Some((q, units, n)) = self.streamed() else { return Vec::new() };
-        let tiles = div_ceil(div_ceil(n, TILE_COLUMNS), hardware.compute_units * rules.gemv_workgroups).max(1);
+        let tiles =
+            div_ceil(self.usual_groups() * div_ceil(n, TILE_COLUMNS), hardware.compute_units * rules.gemv_workgroups)
+                .max(1);
         let config = |block_m: i64| {
             let is_light = block_m == 1 && q.runs() == 1 && q.fixed_zero;
             let unroll_k = match tiles * div_ceil(units, 16) {
@@ -106,7 +113,7 @@ impl Gemm {
         let Some((_, units, n)) = self.streamed().filter(|_| !self.m.less_than(4 * MOST_ROWS + 1).is(0)) else {
             return Vec::new();
         };
-        let all = div_ceil(n, TILE_COLUMNS);
+        let all = self.usual_groups() * div_ceil(n, TILE_COLUMNS);
         // Each gives the compute units equal shares.
         let mut tiles: Vec<i64> =
             [1, 2, 3, 4, 6, 8, 12, 16, 32].map(|each| div_ceil(all, each * hardware.compute_units)).into();
@@ -135,7 +142,7 @@ impl Gemm {
                 && hardware.occupancy(layout.threads, layout.lds_bytes, registers) >= c.occupancy
         };
         let distance = |c: &GemvConfig| {
-            let waves = div_ceil(n, c.block_n) * c.waves;
+            let waves = self.usual_groups() * div_ceil(n, c.block_n) * c.waves;
             let items = c.block_n / TILE_COLUMNS * div_ceil(units, TURN_UNITS * c.unroll_k);
             let idle = (div_ceil(items, c.waves) * c.waves) as f64 / items as f64;
             let resident = if hardware.needs_register_caps { octaves(c.waves * c.occupancy, 16) } else { 0.0 };

@@ -17,6 +17,8 @@ pub struct Sliding {
     pub taps: [i64; 2],
     pub stride: i64,
     pub channels: i64,
+    /// Whether the channels lie in several tensors.
+    pub is_joined: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -88,9 +90,10 @@ impl Gemm {
 
     /// With few columns, a tile's time is that of fetching its rows.
     pub(super) fn default_patch(&self, Machine { hardware, rules }: &Machine) -> Option<(Expr, PatchConfig)> {
-        // A chunk of channels is too short a run for a tile's loads, however many columns share it.
-        let is_thin = self.sliding.as_ref()?.channels * self.element_bytes() == CHUNK_BYTES;
-        let n = self.n.as_const().filter(|&n| n <= rules.patch_columns * if is_thin { 2 } else { 1 })?;
+        // A tile's loads also cost more if they must choose their tensor, or if each tap has only one chunk.
+        let &Sliding { channels, is_joined, .. } = self.sliding.as_ref()?;
+        let is_costly = is_joined || channels * self.element_bytes() == CHUNK_BYTES;
+        let n = self.n.as_const().filter(|&n| n <= rules.patch_columns * if is_costly { 2 } else { 1 })?;
         let sizes = [self.groups.as_const()?, self.m.as_const().unwrap_or(1 << 16), n];
         let c = self.patch_candidates(hardware, &sizes).into_iter().next()?;
         let count = self.patch_workgroups(hardware, &c);

@@ -79,7 +79,7 @@ impl Gemm {
         ranked(configs, |c| {
             // The time of the busiest unit, which needs many waves to have enough loads in flight.
             let (waves, tiles) = (c.waves_n * c.waves_k, c.block_n / c.waves_n / block);
-            let each = div_ceil(self.groups.as_const().unwrap_or(4) * div_ceil(n, c.block_n), hardware.compute_units);
+            let each = div_ceil(self.usual_groups() * div_ceil(n, c.block_n), hardware.compute_units);
             let resident = waves * if hardware.needs_register_caps { each.min(c.occupancy) } else { each };
             let loads = (resident * tiles * c.depth) as f64;
             let work = (each * c.block_n * div_ceil(turns, c.waves_k * c.depth) * c.waves_k * c.depth) as f64;
