@@ -136,6 +136,7 @@ def test_four_bit_floats(dtype, form):
 
 
 @pytest.mark.simulator
+@pytest.mark.full
 def test_mxfp4_moves_no_more_bytes_than_int4():
     def read(**form):
         g, reference = mixture(F16, "interleaved", bits=4, **form)
@@ -253,3 +254,11 @@ def test_tiles_that_no_token_fills_are_not_multiplied():
     alike, spread = (np.cos(np.arange(EXPERTS) + np.arange(16)[:, None] * step) for step in (0, 1))
     few, many = (check(g, {"tokens": 16, "logits": x}, reference=reference).count("wmma") for x in (alike, spread))
     assert 0 < 3 * few == many
+
+
+@pytest.mark.simulator
+@pytest.mark.full
+def test_dense_experts_are_not_copied():
+    g, reference = mixture(F16, "interleaved")
+    launches = check(g, {"tokens": 1}, reference=reference).launches
+    assert sum(launch["bytes"]["global_written"] for launch in launches) < 2 * INNER * HIDDEN

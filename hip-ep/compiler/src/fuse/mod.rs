@@ -353,6 +353,7 @@ impl<'g> Fuser<'g> {
             Op::Join(pieces) if repeats(&pieces[position].index) => Some(REPEATED_COST),
             Op::Gather { .. } if position == 0 && grows() => Some(REPEATED_COST),
             Op::Depthwise(_) => Some(REPEATED_COST),
+            Op::Contract if self.picks_matrices(node.inputs[position]) => None,
             // An operand is read once for each tile along the other's rows.
             Op::Contract if result.shape[2 - position].never_exceeds(&64.into()) => Some(REPEATED_COST),
             Op::Contract | Op::Sort { .. } | Op::Merge { .. } => Some(0),
@@ -363,6 +364,17 @@ impl<'g> Fuser<'g> {
             }
             _ => None,
         }
+    }
+
+    /// Whether `value` is whole matrices among constant ones, as experts are. A product reads those where they lie.
+    fn picks_matrices(&self, value: ValueId) -> bool {
+        let Some(node) = self.floating(value) else { return false };
+        let Op::Gather { index, .. } = &node.op else { return false };
+        let at = Expr::coordinates(&self.graph.tensor(value).shape);
+        let by_group = |&given: &ValueId| {
+            self.floating(given).is_some_and(|spread| matches!(&spread.op, Op::View(index) if index[..] == at[..1]))
+        };
+        self.constants.contains(node.inputs[0]) && index.ends_with(&at[1..]) && node.inputs[1..].iter().all(by_group)
     }
 
     /// Whether `value` comes from a gather by way of first operands.
