@@ -187,6 +187,23 @@ def test_a_tensor_that_is_updated_in_place_is_updated_once(file):
     assert results(file)
 
 
+@pytest.mark.full
+def test_a_state_that_is_updated_in_place_is_updated_once(file):
+    g = Graph()
+    inputs = [g.input(F32, [1, 3, 8]) for _ in range(3)] + [g.input(F32, [1, 1, 8, 8], name="past")]
+    form = {"update_rule": "linear", "q_num_heads": 1, "kv_num_heads": 1, "domain": "com.microsoft"}
+    g.output(g.LinearAttention(*inputs, outputs=2, **form)[1])
+    inputs, session = random_inputs(g), provider_session(g, options=TUNE)
+    state, binding = ort.OrtValue.ortvalue_from_numpy(inputs["past"], "gpu", 0, 0x1002), session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_ortvalue_input("past", state)
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, state)
+    session.run_with_iobinding(binding)
+    assert_close(state.numpy(), cpu_session(g).run(None, inputs)[0])
+    assert results(file)
+
+
 def test_seeded_random_numbers_are_those_of_an_untuned_session(file):
     g = Graph()
     g.output(g.RandomUniformLike(g.input(F32, [300]), seed=5.0))
