@@ -53,6 +53,13 @@ def test_one_row_streams_and_many_use_matrix_cores():
     assert check(g, {"rows": 40}, reference=reference).count("wmma") > 0
 
 
+@pytest.mark.simulator
+def test_a_few_rows_stream_into_matrix_cores():
+    g, reference = product(F16, 1120, 72, 4, 32, "packed")
+    (launch,) = check(g, {"rows": 16}, reference=reference).launches
+    assert launch["kernel"].startswith("skinny_")
+
+
 @pytest.mark.parametrize("dtype", [F16, F32])
 @pytest.mark.parametrize(
     ("bits", "zero_points", "index_type"), [(4, None, I64), (4, "packed", I32), (8, "packed", I64), (2, None, I64)]

@@ -101,6 +101,12 @@ def _(g):
     return g.Conv(x, weights, g.weight(F16, [8]), group=8, strides=[1, 2], dilations=[2, 1], pads=[2, 1, 1, 0])
 
 
+@model("conv-strided")
+def _(g):
+    x = g.Transpose(g.input(F16, [2, 21, 37, 32]), perm=[0, 3, 1, 2])
+    return g.Conv(x, g.weight(F16, [24, 32, 3, 3], (-0.2, 0.2)), pads=[1] * 4, strides=[2, 2])
+
+
 @model("split-k")
 def _(g):
     y = g.MatMul(g.input(F16, [1, 20, 1536]), g.weight(F16, [1536, 40], (-0.1, 0.1)))
@@ -115,6 +121,7 @@ def project(g, x, dtype, depth, columns, bits=4, block=32, zero_points=None):
 
 @model("gemv", F16, 1, 2048, 72)
 @model("gemv-rows-f32", F32, 3, 512, 41, 8, 64, "packed")
+@model("skinny", F16, 7, 1088, 41, 8, 64, "packed")
 @model("gemm-int4", F16, 70, 256, 136)
 def _(g, dtype, rows, depth, columns, *packing):
     return project(g, g.input(dtype, [rows, depth]), dtype, depth, columns, *packing)

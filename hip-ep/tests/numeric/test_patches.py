@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from harness import F16, I8, U8, Graph, check
-
-pytestmark = pytest.mark.simulator
+from harness.devices import is_simulated
 
 
 def uses_a_patch(result):
-    return any(launch["kernel"].startswith("patch_") for launch in result.launches)
+    """Only the simulator reports its launches."""
+    return not is_simulated() or any(launch["kernel"].startswith("patch_") for launch in result.launches)
 
 
 def convolution(g, x, channels, filters, taps=(3, 3), group=1, **attributes):
@@ -56,6 +56,7 @@ def test_an_infinity_reaches_only_the_windows_that_see_it():
     assert uses_a_patch(check(g, {"x": x}))
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("attributes", [{"dilations": [2, 1]}, {"strides": [1, 2]}])
 def test_windows_that_slide_otherwise_get_tiles(attributes):
     g = Graph()

@@ -86,3 +86,13 @@ def test_weights_that_are_inputs():
     inputs = g.input(F32, ["rows", 64]), g.input(np.uint8, [12, 2, 16], (0, 256)), g.input(F32, [12, 2])
     g.output(g.MatMulNBits(*inputs, K=64, N=12, block_size=32, domain="com.microsoft"))
     check(g, *ROWS)
+
+
+@pytest.mark.simulator
+def test_biases_join_a_merged_product_even_if_one_has_none():
+    g = Graph()
+    x = g.input(F16, [20, 32])
+    parts = [g.Gemm(x, g.weight(F16, [32, 16]), bias) for bias in (g.weight(F16, [16]), None, g.weight(F16, [16]))]
+    q, k, v = (g.Reshape(part, [1, 1, 20, 16]) for part in parts)
+    g.output(g.MatMul(g.Softmax(g.MatMul(g.Mul(q, F16(0.01)), g.Transpose(k, perm=[0, 1, 3, 2]))), v))
+    assert [launch["kernel"].split("_")[0] for launch in check(g, optimize=False).launches] == ["mma", "attention"]

@@ -17,6 +17,27 @@ def test_round_trips_whole_by_axis_and_in_blocks(dtype):
     check(g, {"n": 33})
 
 
+@pytest.mark.parametrize("dtype", [U8, I8])
+def test_steps_round_as_the_quotient_does_at_any_scale(dtype):
+    g, limits, cases = Graph(), np.iinfo(dtype), []
+    g.output(g.QuantizeLinear(g.input(F32, ["n"], name="x"), g.input(F32, [], name="scale"), dtype(7)))
+    for scale in F32([0.1, 0.0371, -3.3, 1.9999999, 1e-41, 3e-25, 7e33]):
+        ties = (np.arange(-300, 300, dtype=F32) + F32(0.5)) * scale
+        near = [np.nextafter(ties, F32(side)) for side in (-np.inf, np.inf)]
+        cases.append({"x": np.concatenate([ties, *near, F32([0, np.inf, -np.inf, 3e38, -1e-45])]), "scale": scale})
+
+    def reference(x, scale):
+        with np.errstate(over="ignore"):
+            return np.clip(np.rint(x / scale) + 7, limits.min, limits.max).astype(dtype)
+
+    check(g, *cases, reference=reference)
+
+
+def test_dynamic_quantization_of_many_rows():
+    g = Graph()
+    check(g.output(*g.DynamicQuantizeLinear(g.input(F32, [2, 260, 264]), outputs=3)))
+
+
 def test_dynamic_quantization():
     g = Graph()
     g.output(*g.DynamicQuantizeLinear(g.input(F32, ["n", 7], name="x"), outputs=3))

@@ -1,9 +1,10 @@
-"""Deep products of few rows, whose parts the normalisation after them adds."""
+"""Deep products of few rows, whose parts the kernel after them adds."""
 
 import numpy as np
 import pytest
 
-from harness import F16, F64, Graph, check
+from harness import F16, F32, F64, I8, U8, Graph, check
+from harness.devices import is_simulated
 
 
 def layer(rows, depth, columns, also_output=False):
@@ -47,3 +48,15 @@ def test_parts_take_more_workgroups_and_no_more_launches(rows, sizes):
     launches = check(layer(rows, 2048, 64), sizes, optimize=False).launches
     assert [launch["kernel"].split("_")[0] for launch in launches] == ["mma", "rows"]
     assert launches[0]["grid"] == [4 * 2, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, U8])
+def test_a_deep_convolution_of_few_pixels(dtype):
+    g = Graph()
+    x = g.Transpose(g.input(dtype, [1, 4, 5, 512]), perm=[0, 3, 1, 2])
+    if dtype == U8:
+        y = g.ConvInteger(x, g.weight(I8, [24, 512, 3, 3], (-50, 50)), U8(9), pads=[1] * 4)
+    else:
+        y = g.Relu(g.Conv(x, g.weight(dtype, [24, 512, 3, 3], (-0.1, 0.1)), g.weight(dtype, [24]), pads=[1] * 4))
+    result = check(g.output(y))
+    assert not is_simulated() or max(launch["grid"][0] for launch in result.launches if "x" in launch["kernel"]) > 8

@@ -26,11 +26,23 @@ func.func @main_graph(%x: tensor<1x4096x2048xf16>) -> tensor<1x4096xf16> {
 
 // -----
 
-// With no reduction after it, adding the parts would take a launch.
+// With no reduction after it, adding the parts takes a launch, which a long sum pays for.
 // CHECK-LABEL: func.func @main_graph
-// CHECK: "hip.contract"{{.*}} -> tensor<1x16x64xf16>
+// CHECK: "hip.contract"{{.*}} -> tensor<8x16x64xf32>
+// CHECK: "hip.materialize"
 func.func @main_graph(%x: tensor<1x16x2048xf16>) -> tensor<1x16x64xf16> {
   %w = "hip.constant"() {value = dense<1.0> : tensor<1x64x2048xf16>} : () -> tensor<1x64x2048xf16>
   %p = "hip.contract"(%x, %w) : (tensor<1x16x2048xf16>, tensor<1x64x2048xf16>) -> tensor<1x16x64xf16>
+  return %p : tensor<1x16x64xf16>
+}
+
+// -----
+
+// A short one does not.
+// CHECK-LABEL: func.func @main_graph
+// CHECK: "hip.contract"{{.*}} -> tensor<1x16x64xf16>
+func.func @main_graph(%x: tensor<1x16x512xf16>) -> tensor<1x16x64xf16> {
+  %w = "hip.constant"() {value = dense<1.0> : tensor<1x64x512xf16>} : () -> tensor<1x64x512xf16>
+  %p = "hip.contract"(%x, %w) : (tensor<1x16x512xf16>, tensor<1x64x512xf16>) -> tensor<1x16x64xf16>
   return %p : tensor<1x16x64xf16>
 }

@@ -41,6 +41,7 @@ pub struct Attention {
 pub struct AttentionConfig {
     /// Queries, and those of each wave.
     pub block_m: i64,
+    #[serde(default = "one_block")]
     pub wave_m: i64,
     /// Keys.
     pub block_n: i64,
@@ -48,6 +49,10 @@ pub struct AttentionConfig {
     pub stages: i64,
     /// The workgroups whose registers must fit a compute unit.
     pub occupancy: i64,
+}
+
+fn one_block() -> i64 {
+    16
 }
 
 /// What follows from a config, for the planner and the kernel alike.

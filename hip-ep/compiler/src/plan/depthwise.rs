@@ -220,11 +220,14 @@ impl Problem for Depthwise {
         vec![window, format!("{} prologue={}", self.dtype, self.prologue.values), self.epilogue.word()]
     }
 
-    fn defaults(&self, Machine { hardware, .. }: &Machine) -> Vec<(Expr, DepthwiseConfig)> {
+    fn defaults(&self, Machine { hardware, rules }: &Machine) -> Vec<(Expr, DepthwiseConfig)> {
         let [small, large] = [SMALL, LARGE].map(|[batch, side]| {
             let sizes = self.sizes().into_iter().zip([batch, side, side]);
             let sizes: Vec<i64> = sizes.map(|((_, size), typical)| size.as_const().unwrap_or(typical)).collect();
-            self.candidates(hardware, &sizes)[0]
+            let is_column =
+                |c: &&DepthwiseConfig| c.vector == self.vector && c.block_w == 1 && c.threads >= 4 * hardware.wave_size;
+            let all = self.candidates(hardware, &sizes);
+            *all.iter().find(is_column).filter(|_| rules.depthwise_columns).unwrap_or(&all[0])
         });
         let is_few =
             self.layout(&large).items.less_than(hardware.compute_units * simds(hardware) * 2 * hardware.wave_size);

@@ -90,9 +90,10 @@ impl Gemm {
 
     /// With few columns, a tile's time is that of fetching its rows.
     pub(super) fn default_patch(&self, Machine { hardware, rules }: &Machine) -> Option<(Expr, PatchConfig)> {
-        // A tile's loads also cost more if they must choose their tensor, or if each tap has only one chunk.
+        // A tile's loads also cost more if they must choose their tensor, or if they pass the first cache by
+        // and each tap has only one chunk.
         let &Sliding { channels, is_joined, .. } = self.sliding.as_ref()?;
-        let is_costly = is_joined || channels * self.element_bytes() == CHUNK_BYTES;
+        let is_costly = is_joined || (hardware.async_copies && channels * self.element_bytes() == CHUNK_BYTES);
         let n = self.n.as_const().filter(|&n| n <= rules.patch_columns * if is_costly { 2 } else { 1 })?;
         let sizes = [self.groups.as_const()?, self.m.as_const().unwrap_or(1 << 16), n];
         let c = self.patch_candidates(hardware, &sizes).into_iter().next()?;
@@ -131,7 +132,7 @@ impl Gemm {
                 + 2.0 * octaves(c.block_n, power_of_two(n).clamp(block, 64))
                 + octaves(c.block_m, 256)
                 + 0.5 * octaves(c.block_k, 4 * chunk)
-                + 0.5 * octaves(c.block_m * c.block_n / waves, 2048)
+                + 0.5 * octaves(c.block_m * c.block_n / waves, if hardware.async_copies { 2048 } else { 1024 })
                 + octaves((most * waves).min(8), 8)
                 + 0.3 * (c.stages - stages[0]) as f64
                 + 0.1 * c.waves_n as f64

@@ -65,6 +65,8 @@ pub struct Rules {
     pub skinny_rows: i64,
     /// The most columns for which a convolution does better with a patch of its input in LDS.
     pub patch_columns: i64,
+    /// Whether a depthwise convolution does best with the widest vector and one column of pixels to a thread.
+    pub depthwise_columns: bool,
     /// Whether a light `gemv` takes slices so long that it uses all its registers.
     pub fills_registers: bool,
     /// The workgroups that splitting the keys of attention aims for, in all.
@@ -99,6 +101,7 @@ pub const PLAIN: Rules = Rules {
     gemv_workgroups: 4,
     skinny_rows: 16,
     patch_columns: 32,
+    depthwise_columns: false,
     fills_registers: false,
     attention_workgroups: 128,
 };
@@ -140,7 +143,6 @@ const RDNA: Rules = Rules {
     },
     bytes_per_microsecond: 300e3,
     deep_tile: Some(Row { block: [16, 32], row_bytes: 512, waves: [1, 2, 4], ..LINES }),
-    skinny_rows: 0,
     ..PLAIN
 };
 
@@ -184,6 +186,7 @@ const PIPELINED: Rules = Rules {
     },
     bytes_per_microsecond: 3500e3,
     gemv_workgroups: 2,
+    depthwise_columns: true,
     fills_registers: true,
     ..PLAIN
 };

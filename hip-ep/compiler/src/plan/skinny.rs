@@ -70,7 +70,7 @@ impl Gemm {
             let most = hardware.occupancy(layout.threads, layout.lds_bytes, registers(&c));
             let is_legal = most > 0
                 && registers(&c) <= hardware.registers_per_thread
-                && waves_n * waves_k <= 16
+                && waves_n * waves_k <= if hardware.async_copies { 16 } else { 8 }
                 && waves_k * depth <= turns
                 && c.block_n < n + block;
             let occupancy = if hardware.needs_register_caps { most.min(24 / (waves_n * waves_k).max(1)) } else { 1 };
