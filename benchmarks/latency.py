@@ -107,7 +107,7 @@ def torch_runs(module: torch.nn.Module, inputs: Inputs, graph: bool, compiled: b
     return [lambda: run(None), lambda: run(pinned)] if pinned else [lambda: run(None)]
 
 
-def sample(run: Run, seconds: float) -> list[float]:
+def sample(run: Callable[[], object], seconds: float) -> list[float]:
     """Sorted milliseconds of the runs in about `seconds`, after a third as long of warming up."""
     times: list[float] = []
     for budget, least in [(seconds / 3, 2), (seconds, 5)]:

@@ -1,8 +1,8 @@
 """Run every benchmark, and print one table of our speed beside torch.compile's and the GPU's ceiling.
 
-`encoders` is latency.py and `decoders` is decode.py; both need a PyTorch that drives the GPU. `gfx1151` is counters.py,
-estimates.py and triton_race.py, which need hiprtc, Triton and no GPU. `families` estimates one model of each family
-there, and needs PyTorch and diffusers to export them. None needs Rust or a network.
+`encoders` is latency.py, `decoders` is decode.py and steps.py, and `networks` is families.py; they need a PyTorch that
+drives the GPU. `gfx1151` is counters.py, estimates.py and triton_race.py, which need hiprtc, Triton and no GPU.
+`families` estimates the networks there, and needs PyTorch and diffusers to export them. None needs Rust or a network.
 """
 
 import argparse
@@ -20,11 +20,13 @@ sys.path.insert(0, str(ROOT))
 from benchmarks import torch_device  # noqa: E402
 
 JSON_VERSION = 1
-PARTS = ["encoders", "decoders", "gfx1151", "families"]
+PARTS = ["encoders", "decoders", "networks", "gfx1151", "families"]
 # By the name of its record: each script, and its part.
 SCRIPTS = {
     "encoders": ("latency.py", "encoders"),
     "decoders": ("decode.py", "decoders"),
+    "steps": ("steps.py", "decoders"),
+    "networks": ("families.py", "networks"),
     "gfx1151": ("counters.py", "gfx1151"),
     "estimates": ("estimates.py", "gfx1151"),
     "triton": ("triton_race.py", "gfx1151"),
@@ -69,6 +71,19 @@ def decoder_rows(record: Record) -> list[Row]:
     return rows
 
 
+def step_rows(results: list[Record]) -> list[Row]:
+    def row(result: Record) -> Row:
+        name = f"{result['model']}, a step of {result['batch']} x {result['tokens']} tokens"
+        return Row(name, "ms", result["median_ms"], None, result["flops"], result["bytes"])
+
+    return [row(result) for result in results if result["matches"]]
+
+
+def network_rows(results: list[Record]) -> list[Row]:
+    matching = (result for result in results if result["matches"])
+    return [Row(f"{it['workload']}, batch {it['batch']}", "ms", it["median_ms"], it["peer_ms"]) for it in matching]
+
+
 def print_table(rows: list[Row], ceilings: tuple[float, float] | None) -> None:
     if ceilings:
         print(f"Ceilings, as PyTorch reaches them: {ceilings[0] / 1e9:.0f} GB/s, {ceilings[1] / 1e12:.0f} TFLOP/s.")
@@ -92,7 +107,7 @@ def main() -> int:
         os.environ["HIP_EP_DEVICE"] = args.device
 
     has_gpu, tiny = torch_device.DEVICE != "cpu", ["--tiny"] * args.tiny
-    flags = {"encoders": ["--peers", "compile" if has_gpu else "eager"], "decoders": ["--peer"], "gfx1151": []}
+    flags = {"encoders": ["--peers", "compile" if has_gpu else "eager"], "decoders": ["--peer"]}
     flags["families"] = ["--parts", "--families"]
     records: dict[str, Record] = {}
     failed = []
@@ -100,17 +115,19 @@ def main() -> int:
         # The peer starts with an empty cache too.
         env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "TRITON_CACHE_DIR": f"{scratch}/triton"}
         for name in (name for part in args.parts for name in SCRIPTS if SCRIPTS[name][1] == part):
-            file, (script, part) = Path(scratch) / f"{name}.json", SCRIPTS[name]
+            file, (script, _) = Path(scratch) / f"{name}.json", SCRIPTS[name]
             common: list[str | Path] = ["--install-dir", args.install_dir, "--json", file, *tiny]
-            command = [sys.executable, ROOT / "benchmarks" / script, *common, *flags[part]]
+            command = [sys.executable, ROOT / "benchmarks" / script, *common, *flags.get(name, [])]
             failed += [name] if subprocess.run(command, env=env).returncode else []
             records |= {name: json.loads(file.read_text())} if file.exists() else {}
 
     rows = encoder_rows(records["encoders"]["results"]) if "encoders" in records else []
     rows += decoder_rows(records["decoders"]) if "decoders" in records else []
+    rows += step_rows(records["steps"]["results"]) if "steps" in records else []
+    rows += network_rows(records["networks"]["results"]) if "networks" in records else []
     ceilings = torch_device.ceilings() if has_gpu and rows else None
     if rows:
-        print(f"\n{(records.get('encoders') or records['decoders'])['machine']}")
+        print(f"\n{next(record['machine'] for record in records.values() if 'machine' in record)}")
         print_table(rows, ceilings)
     if args.json:
         args.json.write_text(json.dumps({"version": JSON_VERSION, "ceilings": ceilings, **records}, indent=2) + "\n")

@@ -31,6 +31,14 @@ def test_tiny_models_are_checked_and_timed(tmp_path):
     assert [result["runner"] for result in record["encoders"]["results"]].count("hip-ep") == 3
     assert all(0 < result["relative_l2"] <= 1e-2 for result in record["encoders"]["results"])
     assert [0 < result["reference_l2"] <= 1e-2 for result in record["decoders"]["results"]] == [True, True]
+    assert [result["matches"] for result in record["steps"]["results"]] == [True] * 9
+
+
+@pytest.mark.full
+def test_every_family_is_checked_and_timed(tmp_path):
+    torch = require(ROOT / ".deps/torch", "models")
+    _, record = run(torch / "bin/python", "run.py", tmp_path, "--parts", "networks", LD_LIBRARY_PATH=str(torch / "lib"))
+    assert [result["relative_l2"] > 0 for result in record["networks"]["results"]] == [True] * 15
 
 
 @pytest.mark.full

@@ -1,6 +1,8 @@
 //! Tunes the choices that decide which kernels there are. Each candidate is a whole compilation, whose new kernels are
 //! tuned before it is timed.
 
+use std::time::Duration;
+
 use hip_ep_compiler::plan::{Config, Key, Site, spell};
 use hip_ep_runtime::Input;
 
@@ -14,6 +16,8 @@ const MARGIN: f64 = 0.004;
 /// Rounding gathers over a whole model.
 const SLACK: f64 = 10.0;
 const BATCHES: usize = 2;
+/// A candidate's new kernels are tuned only if it could win by saving this share of their time.
+const MOST_GAIN: f64 = 0.25;
 /// Candidates come likeliest first, so the search ends after this many in a row that lose.
 const MOST_MISSES: usize = 2;
 
@@ -62,6 +66,10 @@ fn challenge(
     let mut challenger = with_config(bout)?;
     let untuned = Survey::of(model, bout, &challenger, inputs)?;
     if !untuned.tasks.is_empty() {
+        let hope = untuned.tasks.iter().map(|task| task.cost).sum::<Duration>().mul_f64(MOST_GAIN);
+        if untuned.time.saturating_sub(hope) > Survey::of(model, bout, incumbent, inputs)?.time {
+            return Ok(None);
+        }
         kernels::tune(model, bout, &challenger, inputs, &untuned, BATCHES)?;
         challenger = with_config(bout)?;
     }

@@ -121,8 +121,10 @@ impl Problem for SplitApart {
         vec![(1.into(), SplitKConfig { split_k: self.worthwhile(machine).unwrap_or(1) })]
     }
 
-    fn candidates(&self, _: &Hardware, _: &[i64]) -> Vec<SplitKConfig> {
-        [1].into_iter().chain(self.divisions()).map(|split_k| SplitKConfig { split_k }).collect()
+    fn candidates(&self, hardware: &Hardware, _: &[i64]) -> Vec<SplitKConfig> {
+        let tiles = div_ceil(self.m, SplitK::TILE) * div_ceil(self.n, SplitK::TILE);
+        let parts = ranked(self.divisions(), |parts| octaves(parts * tiles, hardware.compute_units));
+        [1].into_iter().chain(parts).map(|split_k| SplitKConfig { split_k }).collect()
     }
 }
 
