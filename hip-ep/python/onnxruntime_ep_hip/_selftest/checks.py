@@ -136,6 +136,11 @@ def _(g: Model) -> str:
     return g.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2])
 
 
+@check("convolution-patch", HALF)
+def _(g: Model) -> str:
+    return g.op("Conv", g.input(F16, [3, 32, 62, 61]), g.weight(F16, [16, 32, 3, 3]), pads=[1] * 4)
+
+
 @check("int4-decode", HALF)
 def _(g: Model) -> str:
     x = g.op("RMSNormalization", g.input(F16, [1, 1, 1024]), g.weight(F16, [1024], (0.5, 2)))
@@ -190,6 +195,14 @@ def _(g: Model) -> list[str]:
     inputs = [g.input(F16, [1, "n", 2 * 64], (-0.2, 0.2)) for _ in range(3)] + [g.input(F16, [1, 2, 64, 64])]
     inputs += [g.input(F16, [1, "n", 2], (-0.5, 0)), g.input(F16, [1, "n", 2], (0, 1))]
     return g.node(f"{MICROSOFT}::LinearAttention", inputs, 2, update_rule="gated_delta", q_num_heads=2, kv_num_heads=2)
+
+
+@check("rnn", SINGLE, {"n": 5}, {"n": 6})
+def _(g: Model) -> list[str]:
+    """The narrow layer takes one launch, and the wide one a launch for each step."""
+    x = g.input(F32, ["n", 1, 16])
+    weights = {size: [g.weight(F32, [1, 4 * size, depth], (-0.1, 0.1)) for depth in (16, size)] for size in (32, 256)}
+    return [g.op("LSTM", x, *both, hidden_size=size) for size, both in weights.items()]
 
 
 @check("loop", SINGLE)

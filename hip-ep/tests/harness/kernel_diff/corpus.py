@@ -172,6 +172,8 @@ def _(g: Graph, rows: int | str) -> Any:
 
 @graph("conv-f16-stem", F16, [1, 3, 224, 224], [64, 3, 7, 7], strides=[2, 2], pads=[3] * 4)
 @graph("conv-f16-depthwise", F16, [1, 96, 28, 28], [96, 1, 3, 3], group=96, pads=[1] * 4)
+@graph("conv-f16-narrow", F16, [1, 64, 128, 128], [32, 64, 3, 3], pads=[1] * 4)
+@graph("conv-f16-deep", F16, [1, 512, 7, 7], [64, 512, 3, 3], pads=[1] * 4)
 @graph("conv-f32", F32, [1, 64, 28, 28], [64, 64, 3, 3], pads=[1] * 4)
 @graph("conv-f32-grouped-dynamic", F32, [1, 16, "n"], [32, 4, 5], group=4, dilations=[2])
 def _(g: Graph, dtype: Any, image: Shape, taps: list[int], **window: Any) -> Any:
