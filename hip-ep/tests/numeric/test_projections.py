@@ -43,7 +43,7 @@ def test_a_gated_layer(dtype, hidden, inner, kind):
 @pytest.mark.simulator
 def test_one_row_of_a_gated_layer_takes_two_launches_and_more_rows_three():
     g = gated(F16, 256, 96, None)
-    for rows, kernels in [(1, ["gemv", "gemv"]), (3, ["rows", "mma", "mma"]), (40, ["rows", "mma", "mma"])]:
+    for rows, kernels in [(1, ["gemv", "gemv"]), (3, ["rows", "skinny", "skinny"]), (40, ["rows", "mma", "mma"])]:
         assert [launch["kernel"].split("_")[0] for launch in check(g, {"rows": rows}).launches] == kernels
 
 

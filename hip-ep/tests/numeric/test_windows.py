@@ -85,7 +85,7 @@ def test_windows_read_a_concatenation_where_its_parts_lie(dtype):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("dtype", [F32, F16])
-@pytest.mark.parametrize(("channels", "filters", "groups"), [(32, 32, 8), (12, 18, 6), (16, 3, 1)])
+@pytest.mark.parametrize(("channels", "filters", "groups"), [(32, 32, 4), (18, 12, 3), (16, 3, 1)])
 @pytest.mark.parametrize("batch", [2, "n"])
 def test_narrow_and_grouped_convolutions_take_tall_tiles(dtype, channels, filters, groups, batch):
     g, side = Graph(), 80 if groups == 1 else 36
@@ -105,5 +105,9 @@ def test_narrow_and_grouped_convolutions_take_tall_tiles(dtype, channels, filter
 def test_groups_of_a_few_channels(dtype, each, filters, size, attributes):
     g = Graph()
     weights = g.weight(dtype, [6 * filters, each, *[3] * len(size)])
-    result = check(g.output(g.Conv(g.input(dtype, [2, 6 * each, *size]), weights, group=6, **attributes)), {"w": 11})
+    g.output(g.Conv(g.input(dtype, [2, 6 * each, *size], name="x"), weights, group=6, **attributes))
+    x = g.rng.standard_normal([2, 6 * each, *size[:-1], 11])
+    # No other group may feel this.
+    x[1, each, ..., 4] = np.nan
+    result = check(g, {"x": x})
     assert not is_simulated() or any(launch["kernel"].startswith("depthwise") for launch in result.launches)

@@ -4,7 +4,7 @@
 // Sixteen rows of a tile from `first`, and 32 bytes of its depth from chunk `chunk`.
 template <int ROW_BYTES> DEVICE auto block_at(const char* tile, u32 first, u32 chunk) {
   return [=](u32 row, u32 half)
-             LAMBDA { return tile + first * ROW_BYTES + chunk_offset<ROW_BYTES>(row, chunk + half); };
+             LAMBDA { return tile + (first * ROW_BYTES + chunk_offset<ROW_BYTES>(row, chunk + half)); };
 }
 template <int ROW_BYTES> DEVICE Fragment load_a(const char* tile, u32 first, u32 chunk) {
   return gather_a(block_at<ROW_BYTES>(tile, first, chunk));

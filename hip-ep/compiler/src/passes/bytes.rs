@@ -58,8 +58,8 @@ fn product(r: &mut Rewriter<'_>, known: &mut Known, node: &Node) -> Option<Value
         return None;
     }
     let shape = &result.shape;
-    let beyond = may_overflow.then(|| split_off_excess(r, [&mut a, &mut b], shape));
-    let depth = r.graph.tensor(a.steps).shape[2].clone();
+    let is_deep = depth.at_least(DEEPEST + 1);
+    let deep = may_overflow.then(|| deep_product(r, [&a, &b], shape, &is_deep));
     (a.steps, b.steps) = (pack::plain(r, a.steps), pack::plain(r, b.steps));
     // These come first, so that the product's kernel is the later one and can use them.
     let [a_totals, b_totals] =
@@ -97,37 +97,35 @@ fn product(r: &mut Rewriter<'_>, known: &mut Known, node: &Node) -> Option<Value
         scales.filter_map(|(side, scale)| Some(scale.as_ref()?.on_side(r, side, &few, DType::F32))).collect();
     let scale = scales.into_iter().reduce(|left, right| map(r, ScalarOp::Mul, &[left, right]));
     let scale = scale.map(|scale| broadcast(r, scale, shape));
-    let Some(beyond) = beyond else { return Some(scaled(r, sums, scale, result.dtype)) };
-    let first = scaled(r, sums, scale, DType::F32);
-    let whole = map(r, ScalarOp::Add, &[first, beyond]);
-    Some(convert(r, ScalarOp::Narrow, whole, result.dtype))
-}
-
-/// Cuts operands of a dynamic depth down to [`DEEPEST`], and returns the product of the rest in `float32`. That is a
-/// reduction with no rows, and so no launch, unless a run is so deep.
-fn split_off_excess(r: &mut Rewriter<'_>, sides: [&mut Affine; 2], shape: &[Expr]) -> ValueId {
-    let depth = r.graph.tensor(sides[0].steps).shape[2].clone();
-    let is_deep = depth.at_least(DEEPEST + 1);
-    let terms = [&shape[0] * &is_deep, shape[1].clone(), shape[2].clone(), (&depth - DEEPEST).maximum(0)];
-    let (at, mut factors) = (Expr::coordinates(&terms), Vec::new());
-    for (side, row) in sides.into_iter().zip(&at[1..3]) {
-        let mut ty = r.graph.tensor(side.steps).clone();
-        let index = vec![at[0].clone(), row.clone(), &at[3] + DEEPEST];
-        let [zero, scale] = [&side.zero, &side.scale].map(|parameter| parameter.as_ref().map(|it| it.at(&index)));
-        let steps = r.insert(Op::View(index), &[side.steps], TensorType::new(ty.dtype, terms.clone()));
-        factors.push(Affine { steps, zero, scale }.expanded(r, DType::F32));
-        ty.shape[2] = depth.minimum(DEEPEST);
-        side.steps = r.insert(Op::View(Expr::coordinates(&ty.shape)), &[side.steps], ty);
-    }
-    let products = map(r, ScalarOp::Mul, &factors);
-    let sums =
-        r.insert(Op::Reduce { combine: Combine::Sum, axes: 1 }, &[products], TensorType::new(DType::F32, &terms[..3]));
+    let Some(deep) = deep else { return Some(scaled(r, sums, scale, result.dtype)) };
+    let shallow = scaled(r, sums, scale, DType::F32);
+    // The join reads memory only where it must, and the selection stays in the product's epilogue.
     let zero = r.filled(DType::F32, 0.into(), &[]);
     let pieces = vec![
-        Piece { condition: is_deep, index: Expr::coordinates(shape) },
+        Piece { condition: is_deep.clone(), index: Expr::coordinates(shape) },
         Piece { condition: 1.into(), index: Vec::new() },
     ];
-    r.insert(Op::Join(pieces), &[sums, zero], TensorType::new(DType::F32, shape))
+    let deep = r.insert(Op::Join(pieces), &[deep, zero], TensorType::new(DType::F32, shape.clone()));
+    let is_deep = r.insert(Op::Iota(is_deep), &[], TensorType::new(DType::Bool, shape.clone()));
+    let chosen = r.insert(Op::Map(ScalarOp::Select), &[is_deep, deep, shallow], r.graph.tensor(deep).clone());
+    Some(convert(r, ScalarOp::Narrow, chosen, result.dtype))
+}
+
+/// The product in `float32`, as a reduction that has no rows, and so no launch, unless a run `is_deep`.
+fn deep_product(r: &mut Rewriter<'_>, sides: [&Affine; 2], shape: &[Expr], is_deep: &Expr) -> ValueId {
+    // Its rows are known to be long, so one kernel serves.
+    let depth = r.graph.tensor(sides[0].steps).shape[2].maximum(DEEPEST + 1);
+    let terms = [&shape[0] * is_deep, shape[1].clone(), shape[2].clone(), depth];
+    let (at, mut factors) = (Expr::coordinates(&terms), Vec::new());
+    for (side, row) in sides.into_iter().zip(&at[1..3]) {
+        let index = vec![at[0].clone(), row.clone(), at[3].clone()];
+        let [zero, scale] = [&side.zero, &side.scale].map(|parameter| parameter.as_ref().map(|it| it.at(&index)));
+        let ty = TensorType::new(r.graph.tensor(side.steps).dtype, terms.clone());
+        factors
+            .push(Affine { steps: r.insert(Op::View(index), &[side.steps], ty), zero, scale }.expanded(r, DType::F32));
+    }
+    let products = map(r, ScalarOp::Mul, &factors);
+    r.insert(Op::Reduce { combine: Combine::Sum, axes: 1 }, &[products], TensorType::new(DType::F32, &terms[..3]))
 }
 
 fn map(r: &mut Rewriter<'_>, op: ScalarOp, operands: &[ValueId]) -> ValueId {

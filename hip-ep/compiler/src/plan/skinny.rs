@@ -12,6 +12,8 @@ use super::{Machine, div_ceil, octaves, powers, ranked};
 
 /// With more, a tile in LDS is better.
 pub const MOST_ROWS: i64 = 32;
+/// For the addresses of a long row, which the estimate leaves out.
+const SPARE_REGISTERS: i64 = 24;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct SkinnyConfig {
@@ -69,7 +71,7 @@ impl Gemm {
             let layout = self.skinny_layout(hardware, &c);
             let most = hardware.occupancy(layout.threads, layout.lds_bytes, registers(&c));
             let is_legal = most > 0
-                && registers(&c) <= hardware.registers_per_thread
+                && registers(&c) <= hardware.registers_per_thread - SPARE_REGISTERS
                 && waves_n * waves_k <= if hardware.async_copies { 16 } else { 8 }
                 && waves_k * depth <= turns
                 && c.block_n < n + block;
