@@ -53,6 +53,11 @@ pub enum Data {
         offset: u64,
         length: u64,
     },
+    /// Of weights that are already on the device, what [`Data::sample`] gives.
+    Withheld {
+        length: u64,
+        sample: Vec<u8>,
+    },
 }
 
 impl Data {
@@ -84,7 +89,25 @@ impl Data {
                 }
                 Ok(Cow::Owned(bytes))
             }
+            Self::Withheld { .. } => Err(io::Error::other("the constant's elements were not kept")),
         }
+    }
+
+    /// Some or all of the bytes: enough to tell whether they are all the same, and the largest `float32` among them.
+    pub fn sample(&self) -> io::Result<Cow<'_, [u8]>> {
+        match self {
+            Self::Withheld { sample, .. } => Ok(Cow::Borrowed(sample)),
+            _ => self.read(),
+        }
+    }
+
+    pub fn withheld(bytes: &[u8]) -> Self {
+        let (words, rest) = bytes.as_chunks::<4>();
+        let largest = words.iter().map(|&word| u32::from_le_bytes(word).rotate_left(1)).max();
+        let other = words.iter().find(|&word| *word != words[0]);
+        let kept =
+            words.first().into_iter().chain(other).copied().chain(largest.map(|it| it.rotate_right(1).to_le_bytes()));
+        Self::Withheld { length: bytes.len() as u64, sample: kept.flatten().chain(rest.iter().copied()).collect() }
     }
 
     /// Decodes `count` elements of `dtype`.

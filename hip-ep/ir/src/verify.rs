@@ -316,7 +316,7 @@ fn constant(data: &Data, result: &TensorType) -> Outcome {
     let held = match data {
         Data::Splat(element) => return require(element.len() as u64 == result.dtype.bytes(1), "has a malformed splat"),
         Data::Bytes(blob) => blob.len() as u64,
-        Data::File { length, .. } => *length,
+        Data::File { length, .. } | Data::Withheld { length, .. } => *length,
     };
     let needed = result.fixed_shape().map(|shape| shape.iter().fold(1, |n: u64, &size| n.saturating_mul(size as u64)));
     require(needed.map(|count| result.dtype.bytes(count)) == Some(held), "holds the wrong number of bytes for its type")

@@ -162,6 +162,15 @@ pub struct Launch {
     pub planned: Option<Planned>,
 }
 
+impl Launch {
+    /// One that has no kernel, and only says that the host may bind these two to one address.
+    pub fn permitting(pair: [Buffer; 2]) -> Self {
+        let (variants, nodes, planned) = Default::default();
+        let [flops, bytes, nanoseconds] = [0; 3].map(Expr::from);
+        Launch { variants, unless_same: Some(pair), nodes, flops, bytes, nanoseconds, planned }
+    }
+}
+
 /// What a tuner needs to know of a launch.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Planned {

@@ -120,6 +120,7 @@ def project(g, x, dtype, depth, columns, bits=4, block=32, zero_points=None):
 
 
 @model("gemv", F16, 1, 2048, 72)
+@model("gemv-pair", F16, 2, 1088, 41)
 @model("gemv-rows-f32", F32, 3, 512, 41, 8, 64, "packed")
 @model("skinny", F16, 7, 1088, 41, 8, 64, "packed")
 @model("gemm-int4", F16, 70, 256, 136)

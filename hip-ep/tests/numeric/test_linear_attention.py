@@ -90,6 +90,33 @@ def test_a_bound_state_is_not_copied(tokens):
     assert run_in_place(g, {"n": tokens})["copied_bytes"] < others + state_bytes
 
 
+@pytest.mark.parametrize("turn", [0, 1])
+def test_many_small_states_are_replaced_by_one_kernel(turn):
+    g, layers = Graph(), 5
+    x, pasts = g.input(F32, ["b", 512, "n"], name="x"), [g.input(F32, ["b", 512, 3]) for _ in range(layers)]
+    for past in pasts:
+        weights = g.weight(F32, [512, 1, 4])
+        x, present = g.CausalConvWithState(x, weights, None, past, outputs=2, domain="com.microsoft")
+        g.output(present)
+    # The first state is read again after its successor has been computed.
+    g.output(g.Add(x, g.ReduceSum(pasts[0], [2])))
+    session, inputs = provider_session(g), random_inputs(g, {"b": 2, "n": 1})
+    binding, states = (
+        session.io_binding(),
+        [ort.OrtValue.ortvalue_from_numpy(inputs[it], "gpu", 0, 0x1002) for it in pasts],
+    )
+    binding.bind_cpu_input("x", inputs["x"])
+    for layer, (past, present) in enumerate(zip(pasts, session.get_outputs(), strict=False)):
+        binding.bind_ortvalue_input(past, states[layer])
+        binding.bind_ortvalue_output(present.name, states[(layer + turn) % layers])
+    binding.bind_output(session.get_outputs()[-1].name)
+    with counted() if is_simulated() else nullcontext() as totals:
+        session.run_with_iobinding(binding)
+    for actual, expected in zip(binding.copy_outputs_to_cpu(), cpu_session(g).run(None, inputs), strict=True):
+        assert_close(actual, np.asarray(expected))
+    assert turn or not totals or totals["copied_bytes"] < inputs[pasts[0]].nbytes
+
+
 @pytest.mark.parametrize("dtype", [F16, F32])
 def test_gates(dtype):
     g, microsoft = Graph(), {"domain": "com.microsoft"}

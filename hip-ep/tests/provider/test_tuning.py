@@ -241,3 +241,13 @@ def test_on_the_modelled_clock_a_search_ends_no_slower(file, monkeypatch):
     check(tangent(), options=TUNE)
     (after,) = check(tangent()).launches
     assert results(file)[0]["complete"] and after["estimated_ns"] <= before["estimated_ns"]
+
+
+def test_choices_that_rest_on_large_weights_hold_while_tuning(file, capfd):
+    """Only the first weights fit halves, and the mask hides nothing."""
+    g = Graph()
+    x = g.MatMul(g.input(F32, [2, 160]), g.weight(F32, [160, 160]))
+    x = g.MatMul(x, g.weight(F32, [160, 160], (-1e-6, 1e-6)))
+    g.output(g.Where(g.const(np.ones((256, 2, 160), bool)), x, np.float32(0)))
+    check(g, options=TUNE | {"precision": "fp16", "tune_budget_s": "1"}, tolerance=2e-3, optimize=False)
+    assert results(file) and "ended early" not in capfd.readouterr().err

@@ -14,7 +14,7 @@ use hip_ep_runtime::{self as runtime, Executable, Input, Place, Stop};
 use crate::survey::Survey;
 use crate::{Bout, Error, Result, Tuner, kernels, structure};
 
-/// The compiler reads no larger constant.
+/// The compiler reads only a sample of a larger constant.
 const LARGEST_KEPT: usize = 64 << 10;
 
 pub struct Model {
@@ -61,7 +61,7 @@ fn weights_of(program: &Program) -> u64 {
 fn strip(graph: &mut Graph) {
     let detach = |data: &mut Data| match data {
         Data::Bytes(bytes) if bytes.len() <= LARGEST_KEPT => *data = Data::from_vec(bytes.to_vec()),
-        Data::Bytes(bytes) => *data = Data::File { path: Default::default(), offset: 0, length: bytes.len() as u64 },
+        Data::Bytes(bytes) => *data = Data::withheld(bytes),
         _ => {}
     };
     graph.body.walk_mut(&mut |node| match &mut node.op {

@@ -49,7 +49,7 @@ impl ConstantFiles {
                 Data::Bytes(_) => count >= Some(settings.min_elements),
                 // The file is about to be replaced, so whatever it holds must move with the rest.
                 Data::File { path: old, .. } => real_path(old).is_ok_and(|old| real_path(path).ok() == Some(old)),
-                Data::Splat(_) => false,
+                Data::Splat(_) | Data::Withheld { .. } => false,
             };
             match moves.then(|| data.read().map(|bytes| bytes.into_owned())) {
                 Some(Ok(bytes)) => {

@@ -75,6 +75,25 @@ impl<'g> Aliases<'g> {
         grew
     }
 
+    /// If `kernel` ends the graph and reads no input, the inputs that its results replace: each result's position,
+    /// with that of each input of its type from which the operand in the same position was computed.
+    pub fn replaced(&self, graph: &Graph, kernel: &Node) -> Vec<(usize, usize)> {
+        let body = &graph.body;
+        if !body.nodes.last().is_some_and(|last| std::ptr::eq(last, kernel))
+            || kernel.inputs.iter().any(|value| self.inputs.contains_key(value))
+        {
+            return Vec::new();
+        }
+        let mut pairs = Vec::new();
+        for (position, (operand, &result)) in kernel.inputs.iter().zip(&kernel.outputs).enumerate() {
+            let producer = body.nodes.iter().find(|node| node.outputs.contains(operand));
+            let alike =
+                producer.iter().flat_map(|node| &node.inputs).filter(|&&input| graph[input].ty == graph[result].ty);
+            pairs.extend(alike.filter_map(|input| Some((position, body.arguments.iter().position(|it| it == input)?))));
+        }
+        pairs
+    }
+
     /// Whether `buffer` is an input that nothing after `kernel` reads, and that `kernel` reads under one name only.
     pub fn may_overwrite(&self, buffer: Buffer, kernel: &Node) -> bool {
         let Buffer::Input(input) = buffer else { return false };

@@ -20,6 +20,7 @@ use crate::plan::structure::Absorb;
 
 /// The shortest step of any tile.
 const PROBED_ROW_BYTES: i64 = 64;
+const MOST_GATHERED_ROWS: i64 = 16;
 
 pub fn work(e: &Emitter<'_, '_>) -> Work {
     let stores = e.accesses.iter().filter(|access| access.stores).count();
@@ -82,7 +83,13 @@ pub fn rows(fused: &Fused<'_>) -> Rows {
             .filter(|access| access.follows(&Expr::var(variable, &2.into())))
             .count()
     };
-    let plain = Rows { across: following(0) > following(2), work: work(&probe), ..plain };
+    // Whole rows that are gathered and summed outweigh their indices and their weights.
+    let is_gathered = |access: &&Access| access.address.vars() >> 3 != 0;
+    let gathers_across =
+        probe.accesses.iter().filter(is_gathered).any(|access| access.follows(&Expr::var(0, &2.into())));
+    let is_short = plain.columns.as_const().is_some_and(|columns| columns <= MOST_GATHERED_ROWS);
+    let plain =
+        Rows { across: following(0) > following(2) || (gathers_across && is_short), work: work(&probe), ..plain };
     let vectorises = |problem: &Rows| {
         let accesses = probe_rows(fused, problem).accesses;
         accesses.iter().filter(|access| access.scattered).count() * 2 <= accesses.len()

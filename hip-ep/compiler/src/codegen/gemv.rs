@@ -24,19 +24,21 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, c: &GemvConfig) -> G
             let team = RowsConfig { vector: row.vector, team: layout.threads, threads: layout.threads };
             let call =
                 e.absorb(rows::body(producer, &team, &row.layout(fused.hardware(), &team), true), layout.threads);
-            e.line(format!("auto prepare = [&](Index) LAMBDA {{ {call}; barrier(); }};"));
+            e.line(format!("auto prepare = [&](Index, auto) LAMBDA {{ {call}; barrier(); }};"));
             e.accessor("activations", node.inputs[0], width);
         }
         (None, 0) => {
-            e.line("auto prepare = [&](Index) LAMBDA {};");
+            e.line("auto prepare = [&](Index, auto) LAMBDA {};");
             e.accessor("activations", node.inputs[0], width);
         }
         (None, chunks) => {
             e.accessor("row", node.inputs[0], width);
-            e.line(format!("SHARED Pack<{ty}, {width}> staged[{chunks}];"));
-            e.line("auto prepare = [&](Index g) LAMBDA { stage_row<GemvConfig>(staged, g, row); };");
+            e.line(format!("SHARED Pack<{ty}, {width}> staged[{}][{chunks}];", c.block_m));
+            e.line(
+                "auto prepare = [&](Index g, auto row_of) LAMBDA { stage_rows<GemvConfig>(staged, g, row_of, row); };",
+            );
             e.line(format!(
-                "auto activations = [&](Index, Index, Index at) LAMBDA {{ return load_pack<{width}>(staged[at].at); }};"
+                "auto activations = [&](Index, Index row, Index at) LAMBDA {{ return load_pack<{width}>(staged[row][at].at); }};"
             ));
         }
     }

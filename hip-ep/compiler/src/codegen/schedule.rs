@@ -147,7 +147,7 @@ impl<'g> Scheduler<'g> {
         for (node, &stretch) in block.nodes.iter().zip(&stretches) {
             let last_use = |value: ValueId| last_use.get(&value).copied().unwrap_or(stretch);
             match &node.op {
-                Op::Constant(data @ (Data::Bytes(_) | Data::File { .. })) => {
+                Op::Constant(data @ (Data::Bytes(_) | Data::File { .. } | Data::Withheld { .. })) => {
                     self.constant(node.outputs[0], Some(data.clone()))
                 }
                 Op::Check { condition, message, values } => steps.done.push(Step::Check {
@@ -311,6 +311,9 @@ impl<'g> Scheduler<'g> {
             });
             launches.push(Launch { variants, unless_same, nodes: fused.labels(), flops, bytes, nanoseconds, planned });
         }
+        let replaced = self.aliases.replaced(self.graph, node).into_iter().filter(|_| self.trial.is_none());
+        let pairs = replaced.map(|(result, input)| [Buffer::Input(input), self.buffers[&node.outputs[result]]]);
+        steps.segment.launches.extend(pairs.filter(|[_, to]| matches!(to, Buffer::Output(_))).map(Launch::permitting));
         Ok(())
     }
 

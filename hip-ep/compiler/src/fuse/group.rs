@@ -40,11 +40,17 @@ impl Fuser<'_> {
     }
 
     pub(super) fn own_apart(&mut self, value: ValueId) {
+        self.own_beside(value, None);
+    }
+
+    /// Puts a value in a pointwise group of as many elements, or in a new one. Returns the group.
+    pub(super) fn own_beside(&mut self, value: ValueId, group: Option<usize>) -> usize {
         let ty = self.graph.tensor(value).clone();
         let place = Place { home: Expr::var(0, &ty.count()).unravel(&ty.shape), layout: self.row_major(value) };
-        let group = self.start(KernelKind::Pointwise, vec![ty.count()], value);
+        let group = group.unwrap_or_else(|| self.start(KernelKind::Pointwise, vec![ty.count()], value));
         self.admit(group, value, place.clone());
         self.adopt_operands(group, value, &place);
+        group
     }
 
     pub(super) fn own_anchor(&mut self, node: &Node) {

@@ -10,6 +10,7 @@ mod group;
 mod indices;
 mod place;
 mod round;
+mod states;
 
 use std::rc::Rc;
 
@@ -110,12 +111,15 @@ impl<'g> Fuser<'g> {
         let mut results = block.results.clone();
         let mut positions: FxHashMap<ValueId, Vec<usize>> = FxHashMap::default();
         results.iter().enumerate().for_each(|(position, &value)| positions.entry(value).or_default().push(position));
+        let mut states = Vec::new();
         // A result is settled as soon as it exists, while its producer's group is still open.
         let mut settle = |fuser: &mut Self, values: &[ValueId]| {
             for &value in values {
                 for (repeat, position) in positions.remove(&value).unwrap_or_default().into_iter().enumerate() {
                     let computed = fuser.definitions.contains_key(&value) && !fuser.constants.contains(value);
                     let shared = outermost && (repeat > 0 || !computed);
+                    states
+                        .extend((outermost && !shared && fuser.is_state(value, &block.arguments)).then_some(position));
                     results[position] = if shared { fuser.copy(value, false) } else { fuser.buffer(value) };
                 }
             }
@@ -126,6 +130,7 @@ impl<'g> Fuser<'g> {
             settle(&mut self, &outputs);
         }
         settle(&mut self, &block.results);
+        self.copy_states(&mut results, &states);
         Block { nodes: self.into_nodes(&results), arguments: block.arguments, results }
     }
 
@@ -152,7 +157,7 @@ impl<'g> Fuser<'g> {
             Op::Read(_) | Op::If { .. } | Op::While { .. } => return self.barrier(node),
             _ => self.constants.note(self.graph, &node),
         }
-        if matches!(node.op, Op::Constant(Data::Bytes(_) | Data::File { .. })) {
+        if matches!(node.op, Op::Constant(Data::Bytes(_) | Data::File { .. } | Data::Withheld { .. })) {
             return self.epoch().head.push(node);
         }
         self.bound_indices(&mut node);

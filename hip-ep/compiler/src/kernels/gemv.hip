@@ -115,9 +115,9 @@ DEVICE void gemv(Index groups, Index rows, Enter enter, Prepare prepare, Activat
       UNROLLED(RUNS) next[step].zeros[e] = zero(g, tile, column, slice, step, unit, e);
     }
   };
-  auto chunk_of = [&](Index row, Index chunk) LAMBDA {
-    return activations(g, BLOCK_M == 1 ? first_row : least<Index>(first_row + row, rows - 1), chunk);
-  };
+  auto row_of = [&](Index row) LAMBDA { return BLOCK_M == 1 ? first_row : least<Index>(first_row + row, rows - 1); };
+  auto chunk_of = [&](Index row, Index chunk)
+                      LAMBDA { return activations(g, C::STAGED_CHUNKS ? row : row_of(row), chunk); };
 
   // Weights do not depend on the kernel before, so their first slices need not wait for it.
   if (!C::B_CONSTANT) await_predecessor();
@@ -125,9 +125,9 @@ DEVICE void gemv(Index groups, Index rows, Enter enter, Prepare prepare, Activat
   request(wave);
   if (C::B_CONSTANT) await_predecessor();
   admit_successor();
-  prepare(g);
+  prepare(g, row_of);
 
-  RunDot<T, C::BITS, C::FLOATS, CHUNKS> run_dot;
+  RunDot<T, C::BITS, C::FLOATS, CHUNKS> run_dots[BLOCK_M == 2 ? 2 : 1];
   UNROLL_BY(1) for (u32 at = thread_id(); at < BLOCK_M * UNITS * RUNS; at += THREADS) {
     const u32 row = at / (UNITS * RUNS), run = at % (UNITS * RUNS);
     float sums[4] = {};
@@ -137,7 +137,7 @@ DEVICE void gemv(Index groups, Index rows, Enter enter, Prepare prepare, Activat
       UNROLL for (int element = 0; element < COUNT; ++element) sums[element / 2] += widen(a.at[element]);
     }
     Pack<float, 2> both = {};
-    UNROLLED(4) both.at[0] += sums[e], both.at[1] += run_dot.offset(e) * sums[e];
+    UNROLLED(4) both.at[0] += sums[e], both.at[1] += run_dots->offset(e) * sums[e];
     plain[row][run] = both;
   }
   barrier();
@@ -154,10 +154,10 @@ DEVICE void gemv(Index groups, Index rows, Enter enter, Prepare prepare, Activat
                     further = 4 * RUNS * step + run;
         auto row = [&](Index chunk) LAMBDA { return chunk_of(e, first * CHUNKS + chunk + further * CHUNKS); };
         const Pack<float, 2> less = load_pack<2>(plain[e][first + further].at);
-        const float sum = run_dot.dot(row, held[step].packed, run * RUN / 2) - less.at[1] -
+        const float sum = run_dots[BLOCK_M == 2 ? e : 0].dot(row, held[step].packed, run * RUN / 2) - less.at[1] -
                           widen(held[step].zeros[run].at[0]) * less.at[0];
         if (unit == own_unit) sums[e] += widen(held[step].scales[run].at[0]) * sum;
-        if (BLOCK_M > 1 && e % 2 == 1) conclude(sums[e - 1]), conclude(sums[e]);
+        if (BLOCK_M > 2 && e % 2 == 1) conclude(sums[e - 1]), conclude(sums[e]);
       }
     }
     UNROLLED(BLOCK_M) {
@@ -179,17 +179,19 @@ DEVICE void gemv(Index groups, Index rows, Enter enter, Prepare prepare, Activat
   }
 }
 
-// Copies one row of activations to LDS.
-template <typename C, typename Chunk, typename Index, typename Activations>
-DEVICE void stage_row(Chunk* staged, Index g, Activations activations) {
-  constexpr int CHUNKS = C::STAGED_CHUNKS, THREADS = C::THREADS;
-  Chunk held[(CHUNKS + THREADS - 1) / THREADS];
+// Copies the workgroup's rows of activations to LDS.
+template <typename C, typename Chunk, int CHUNKS, typename Index, typename RowOf, typename Activations>
+DEVICE void stage_rows(Chunk (*staged)[CHUNKS], Index g, RowOf row_of, Activations activations) {
+  constexpr int THREADS = C::THREADS, TURNS = (CHUNKS + THREADS - 1) / THREADS;
+  Chunk held[C::BLOCK_M][TURNS];
   auto each = [&](auto visit) LAMBDA {
-    UNROLLED((CHUNKS + THREADS - 1) / THREADS) {
-      if (CHUNKS % THREADS == 0 || e * THREADS + thread_id() < CHUNKS) visit(held[e], e * THREADS + thread_id());
+    UNROLL for (int row = 0; row < C::BLOCK_M; ++row) UNROLLED(TURNS) {
+      if (CHUNKS % THREADS == 0 || e * THREADS + thread_id() < CHUNKS)
+        visit(held[row][e], row, e * THREADS + thread_id());
     }
   };
-  each([&](Chunk& chunk, u32 at) LAMBDA { chunk = activations(g, 0, at); });
-  each([&](Chunk& chunk, u32 at) LAMBDA { store_pack(staged->at, (i32)(at * (16 / sizeof(staged->at[0]))), chunk); });
+  each([&](Chunk& chunk, int row, u32 at) LAMBDA { chunk = activations(g, C::BLOCK_M == 1 ? 0 : row_of(row), at); });
+  each([&](Chunk& chunk, int row, u32 at)
+           LAMBDA { store_pack(staged[row]->at, (i32)(at * (16 / sizeof(chunk.at[0]))), chunk); });
   barrier();
 }

@@ -219,7 +219,7 @@ impl Parameter {
 
     fn is_zero(&self, r: &Rewriter<'_>) -> bool {
         r.definition(self.value).is_some_and(|node| match &node.op {
-            Op::Constant(data) => data.read().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0)),
+            Op::Constant(data) => data.sample().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0)),
             _ => false,
         })
     }

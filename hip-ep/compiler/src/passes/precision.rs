@@ -111,7 +111,7 @@ impl Mixer {
             return fits;
         }
         let fits = match r.definition(value).as_deref() {
-            Some(Node { op: Op::Constant(data), .. }) => data.read().is_ok_and(|bytes| {
+            Some(Node { op: Op::Constant(data), .. }) => data.sample().is_ok_and(|bytes| {
                 let bits = bytes.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes) & !(1 << 31));
                 bits.max().map(f32::from_bits).is_none_or(|largest| largest == 0.0 || HALF_WEIGHTS.contains(&largest))
             }),

@@ -1,6 +1,6 @@
 //! Products of a few rows with quantised weights. They are bound by the bytes of the weights, and stream those.
 
-use hip_ep_ir::Expr;
+use hip_ep_ir::{DType, Expr};
 use hip_ep_program::Hardware;
 use itertools::iproduct;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub const MOST_ROWS: i64 = 8;
 /// A wave loads this many units from each of this many columns at once.
 pub const TURN_UNITS: i64 = 4;
 pub const TILE_COLUMNS: i64 = 8;
-/// The shares of LDS for a row of activations, for the sums of a row's runs, and for the sums of its slices.
+/// The shares of LDS for the activations, for the sums of a row's runs, and for the sums of its slices.
 pub const MOST_STAGED_BYTES: i64 = 32 << 10;
 const MOST_RUNS: i64 = 1024;
 const MOST_SLICES: i64 = 128;
@@ -41,7 +41,7 @@ pub struct GemvLayout {
     pub slices: i64,
     /// The parts of a unit that each have one scale.
     pub runs: i64,
-    /// The chunks of the only row of activations, if they are copied to LDS; else zero.
+    /// The chunks of each row of activations, if they are copied to LDS; else zero.
     pub staged_chunks: i64,
     pub lds_bytes: i64,
 }
@@ -73,25 +73,33 @@ impl Gemm {
         let (slices, absorbed) =
             (div_ceil(units, TURN_UNITS * c.unroll_k), q.absorbed_bytes.filter(|_| c.block_m == 1));
         let chunks = self.k.div_floor(CHUNK_BYTES / self.element_bytes()).as_const();
-        let is_staged =
-            |chunks: &i64| c.block_m == 1 && absorbed.is_none() && chunks * CHUNK_BYTES <= MOST_STAGED_BYTES;
+        let is_staged = |chunks: &i64| {
+            c.block_m <= 2 && absorbed.is_none() && c.block_m * chunks * CHUNK_BYTES <= MOST_STAGED_BYTES
+        };
         let staged_chunks = chunks.filter(is_staged).unwrap_or(0);
         let threads = c.waves * hardware.wave_size;
         let sums = c.block_m * (4 * slices * c.block_n + 8 * units * q.runs());
-        let lds_bytes = sums + absorbed.map_or(staged_chunks * CHUNK_BYTES, |row| row + 8 * threads);
+        let lds_bytes = sums + absorbed.map_or(c.block_m * staged_chunks * CHUNK_BYTES, |row| row + 8 * threads);
         GemvLayout { threads, n, units, slices, runs: q.runs(), staged_chunks, lds_bytes }
     }
 
     pub(super) fn default_gemvs(&self, Machine { hardware, rules }: &Machine) -> Vec<(Expr, GemvConfig)> {
         let Some((q, units, n)) = self.streamed() else { return Vec::new() };
-        let tiles =
-            div_ceil(self.usual_groups() * div_ceil(n, TILE_COLUMNS), hardware.compute_units * rules.gemv_workgroups)
-                .max(1);
+        let (all, turns) = (self.usual_groups() * div_ceil(n, TILE_COLUMNS), div_ceil(units, TURN_UNITS));
+        let tiles_for = |each: i64| div_ceil(all, hardware.compute_units * each).max(1);
+        // A wave that fills its registers has a slice twice as long, and leaves no room for one more workgroup.
+        let load = |tiles: i64, unroll_k: i64| {
+            div_ceil(div_ceil(all, tiles), hardware.compute_units) * tiles * div_ceil(turns, unroll_k) * unroll_k
+        };
+        let (usual, more) = (tiles_for(rules.gemv_workgroups), tiles_for(rules.gemv_workgroups + 1));
+        let spreads =
+            rules.fills_registers && more * div_ceil(turns, 4) <= MOST_SLICES && 8 * load(more, 4) < 7 * load(usual, 8);
         let config = |block_m: i64| {
             let is_light = block_m == 1 && q.runs() == 1 && q.fixed_zero;
+            let (tiles, together) = if is_light && spreads { (more, 3) } else { (usual, 2) };
             let unroll_k = match tiles * div_ceil(units, 16) {
                 // With all their registers in use, workgroups that start early cannot crowd onto a few compute units.
-                _ if hardware.overlapping_launches && is_light && rules.fills_registers => 8,
+                _ if hardware.overlapping_launches && is_light && rules.fills_registers && !spreads => 8,
                 // Shorter slices give every wave some work.
                 slices if slices < USUAL_WAVES => 2,
                 _ => 4,
@@ -102,11 +110,20 @@ impl Gemm {
                 block_n,
                 unroll_k,
                 waves: USUAL_WAVES,
-                occupancy: if hardware.needs_register_caps { 2 } else { 1 },
+                occupancy: if hardware.needs_register_caps { together } else { 1 },
             }
         };
         let few = (!self.has_matrix_cores(hardware)).then(|| (self.m.less_than(MOST_ROWS + 1), config(4)));
-        [(self.m.less_than(2), config(1))].into_iter().chain(few).collect()
+        let pairs = |c: &GemvConfig| {
+            let layout = self.gemv_layout(hardware, c);
+            rules.pairs_rows
+                && self.groups.is(1)
+                && self.dtype == DType::F16
+                && layout.staged_chunks > 0
+                && layout.lds_bytes <= hardware.static_lds
+        };
+        let pair = Some(config(2)).filter(pairs).map(|c| (self.m.less_than(3), c));
+        [(self.m.less_than(2), config(1))].into_iter().chain(pair).chain(few).collect()
     }
 
     pub(super) fn gemv_candidates(&self, hardware: &Hardware, m: i64) -> Vec<GemvConfig> {

@@ -134,14 +134,17 @@ impl Problem for Recurrence {
             };
             configs.iter().rfind(fills).or(configs.first()).copied()
         };
-        let (team, waves, helpers) = (self.usual_team(hardware), USUAL_WAVES, USUAL_WAVES);
+        let helpers = USUAL_WAVES;
+        let mma = powers(2, 8).map(|waves| RecurrenceConfig::Mma { waves, helpers });
+        let mma = widest(mma.filter(|config| self.fits(hardware, config)).collect());
+        // Left with the few tokens, it mostly moves the state, of which a smaller team reads longer pieces.
+        let share = if mma.is_some() && self.usual_team(hardware) > 4 { 2 } else { 1 };
+        let (team, waves) = (self.usual_team(hardware) / share, USUAL_WAVES / share);
         let fma = |columns, chunk| RecurrenceConfig::Fma { waves, helpers, team, columns, chunk };
         let longest =
             |columns| powers(1, USUAL_CHUNK).map(|chunk| fma(columns, chunk)).filter(|c| self.fits(hardware, c)).last();
         let fma = widest(powers(1, self.most_columns.min(4)).filter_map(longest).collect()).unwrap_or(fma(1, 1));
-        let mma = powers(2, 8).map(|waves| RecurrenceConfig::Mma { waves, helpers });
         let is_long = (&self.tokens * &self.heads).at_least(&self.groups * FEWEST_MMA_TOKENS);
-        let mma = widest(mma.filter(|config| self.fits(hardware, config)).collect());
         mma.map(|mma| (is_long, mma)).into_iter().chain([(1.into(), fma)]).collect()
     }
 

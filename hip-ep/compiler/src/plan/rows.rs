@@ -13,6 +13,8 @@ const HELD_STEPS: i64 = 9;
 /// Up to this many, it also has room for what they are combined with afterwards.
 const PRELOADED_ELEMENTS: i64 = 16;
 const MOST_UNROLLED_VALUES: usize = 40;
+/// With more, a few rows wait for one thread's instructions and not for memory.
+const MOST_VECTOR_VALUES: usize = 100;
 
 #[derive(Clone)]
 pub struct Rows {
@@ -127,19 +129,27 @@ impl Problem for Rows {
             (Some(16..=4096), false) if self.runs_once => vec![(1.into(), wave)],
             (Some(steps), true) if steps <= HELD_STEPS => vec![(1.into(), 1)],
             (Some(steps), true) => {
-                vec![(few, power_of_two(steps / 4).min(wave)), (1.into(), power_of_two(steps / 64).min(8))]
+                vec![(few.clone(), power_of_two(steps / 4).min(wave)), (1.into(), power_of_two(steps / 64).min(8))]
             }
             (None, true) => vec![(few.and(steps.at_least(3)), 16), (1.into(), 1)],
             (Some(steps), false) => {
                 let thrifty = power_of_two((steps + 3) / 4).max(power_of_two(steps).min(8)).min(256);
                 let largest = if steps > 2048 { hardware.threads_per_workgroup } else { 256 };
-                vec![(few, power_of_two(steps).min(largest)), (1.into(), thrifty)]
+                vec![(few.clone(), power_of_two(steps).min(largest)), (1.into(), thrifty)]
             }
             (None, false) => vec![(steps.at_least(512), 256), (1.into(), wave)],
         };
         let mut teams = reachable(teams);
         teams.dedup_by_key(|(_, team)| *team);
-        teams.into_iter().map(|(condition, team)| (condition, config(team))).collect()
+        let narrower = (vector / 4).max(1);
+        let spread = steps.as_const().map(|steps| power_of_two(steps * vector / narrower));
+        let spread =
+            spread.filter(|&team| !across && !self.runs_once && self.work.values > MOST_VECTOR_VALUES && team <= 256);
+        let chosen = |(condition, team): (Expr, i64)| match spread.filter(|_| condition == few) {
+            Some(team) => (condition, RowsConfig { vector: narrower, ..config(team) }),
+            None => (condition, config(team)),
+        };
+        teams.into_iter().map(chosen).collect()
     }
 
     fn can_stand_in(&self, _: &RowsConfig, _: &RowsConfig) -> bool {

@@ -61,6 +61,8 @@ pub struct Rules {
     pub gate_tile: Option<Row>,
     /// The workgroups of a `gemv` that each compute unit should get.
     pub gemv_workgroups: i64,
+    /// Whether two rows of halves do better in a `gemv` than on matrix cores.
+    pub pairs_rows: bool,
     /// The most rows for which streaming quantised weights into matrix cores beats the smallest tile.
     pub skinny_rows: i64,
     /// The most columns for which a convolution does better with a patch of its input in LDS.
@@ -99,6 +101,7 @@ pub const PLAIN: Rules = Rules {
     deep_tile: None,
     gate_tile: None,
     gemv_workgroups: 4,
+    pairs_rows: false,
     skinny_rows: 16,
     patch_columns: 32,
     depthwise_columns: false,
@@ -186,6 +189,7 @@ const PIPELINED: Rules = Rules {
     },
     bytes_per_microsecond: 3500e3,
     gemv_workgroups: 2,
+    pairs_rows: true,
     depthwise_columns: true,
     fills_registers: true,
     ..PLAIN
