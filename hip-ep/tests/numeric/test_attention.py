@@ -18,17 +18,22 @@ from harness import (
     provider_session,
     random_inputs,
 )
+from harness.devices import is_simulated
 
 MICROSOFT = {"domain": "com.microsoft"}
 
 
-@pytest.mark.parametrize(("depth", "width"), [(8, 8), (32, 24), (64, 64), (80, 80), (128, 128), (256, 256), (20, 36)])
+@pytest.mark.parametrize(
+    ("depth", "width"), [(8, 8), (32, 24), (64, 64), (80, 80), (128, 128), (256, 256), (72, 200), (20, 36)]
+)
 @pytest.mark.parametrize("causal", [0, 1])
 def test_head_sizes(depth, width, causal):
     g = Graph(opset=23)
     q, k, v = g.input(F16, [2, 4, "m", depth]), g.input(F16, [2, 2, "n", depth]), g.input(F16, [2, 2, "n", width])
     g.output(g.Attention(q, k, v, is_causal=causal))
-    check(g, {"m": 70, "n": 70}, {"m": 3, "n": 150}, {"m": 1, "n": 1})
+    result = check(g, {"m": 70, "n": 70}, {"m": 3, "n": 150}, {"m": 1, "n": 1})
+    # Two waves share a wide head, which one could not keep in its registers.
+    assert width <= 128 or not is_simulated() or not result.count("scratch")
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])

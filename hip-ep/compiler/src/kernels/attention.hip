@@ -1,13 +1,14 @@
 
 // Softmax attention that never stores its scores. A workgroup takes BLOCK_M queries, WAVE_M to a wave, and walks over
 // their keys BLOCK_N at a time, rescaling what it has summed whenever a query's largest logit has grown much.
-// `plan/attention.rs` describes the config C.
+// WAVES_N waves have the same queries and scores, and divide the output's columns. `plan/attention.rs` describes C.
 
 template <typename C> struct AttentionEngine {
   typedef float Acc;
   typedef typename C::Element T;
   // A wave's blocks of 16 queries, of 16 keys, and of 16 columns of the output.
-  static constexpr int TILES = C::WAVE_M / 16, BLOCKS = C::BLOCK_N / 16, VALUE_BLOCKS = (C::VALUE_DIM + 15) / 16;
+  static constexpr int TILES = C::WAVE_M / 16, BLOCKS = C::BLOCK_N / 16, WAVES_M = C::BLOCK_M / C::WAVE_M;
+  static constexpr int VALUE_BLOCKS = (C::VALUE_DIM - 1) / (16 * C::WAVES_N) + 1;
   static constexpr int QUERIES = TILES * OWN_QUERIES;
 
   // A logit may pass `largest` by this much. Its weight then still fits a half, and rescaling is rare.
@@ -17,7 +18,8 @@ template <typename C> struct AttentionEngine {
   const float unit;
   Accumulator output[TILES][VALUE_BLOCKS] = {};
   float largest[QUERIES], total[QUERIES];
-  const u32 wave = thread_id() / WAVE_SIZE;
+  const u32 wave = thread_id() / WAVE_SIZE / C::WAVES_N;
+  const u32 first_column = thread_id() / WAVE_SIZE % C::WAVES_N * (16 * VALUE_BLOCKS);
 
   DEVICE static float minus_infinity() { return bits_as<float>(0xff800000u); }
   DEVICE static int slot_of(int tile, int element) { return tile * OWN_QUERIES + query_slot(element); }
@@ -90,7 +92,7 @@ template <typename C> struct AttentionEngine {
         weights[i] = as_operand<T>(scores[i][block]);
       }
       UNROLL for (int j = 0; j < VALUE_BLOCKS; ++j) {
-        const Fragment values = load_values<typename C::V>(v, 16 * block, 16 * j);
+        const Fragment values = load_values<typename C::V>(v, 16 * block, first_column + 16 * j);
         UNROLLED(TILES) multiply_block<T>(weights[e], values, output[e][j]);
       }
     }
@@ -100,7 +102,7 @@ template <typename C> struct AttentionEngine {
   DEVICE void write_pass(int pass, float* out) {
     if (C::WAVE_M * wave / C::Epilogue::ROWS != pass) return;
     UNROLL for (int i = 0; i < TILES; ++i) UNROLL for (int j = 0; j < VALUE_BLOCKS; ++j) UNROLLED(8) {
-      out[query(slot_of(i, e)) % C::Epilogue::ROWS * C::Epilogue::PITCH + 16 * j + block_column(e)] =
+      out[query(slot_of(i, e)) % C::Epilogue::ROWS * C::Epilogue::PITCH + first_column + 16 * j + block_column(e)] =
           acc_at(output[i][j], e);
     }
   }
@@ -138,9 +140,9 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
     Index* const bounds = (Index*)lds;
     low = fold_lanes<1, WAVE_SIZE, Index>(low, [&](Index a, Index b) { return least(a, b); });
     high = fold_lanes<1, WAVE_SIZE, Index>(high, [&](Index a, Index b) { return greatest(a, b); });
-    if (thread_id() % WAVE_SIZE == 0) bounds[2 * engine.wave] = low, bounds[2 * engine.wave + 1] = high;
+    if (thread_id() % (C::WAVES_N * WAVE_SIZE) == 0) bounds[2 * engine.wave] = low, bounds[2 * engine.wave + 1] = high;
     lds_barrier();
-    UNROLLED(BLOCK_M / C::WAVE_M) low = least(low, bounds[2 * e]), high = greatest(high, bounds[2 * e + 1]);
+    UNROLLED(Engine::WAVES_M) low = least(low, bounds[2 * e]), high = greatest(high, bounds[2 * e + 1]);
     lds_barrier();
   }
   const Index share =
@@ -209,7 +211,7 @@ DEVICE void attend(Index groups, Index splits, Index rows, Index keys, FetchQ fe
     const bool keyless = greatest(first[e], low) >= least(end[e], high);
     blank[e] = keyless || (C::ZERO_NAN && !(total > 0.0f)) || (splits > 1 && total == 0.0f);
     inverse[e] = 1.0f / total;
-    if (leads_query() && first_row + engine.query(e) < rows)
+    if (leads_query() && engine.first_column == 0 && first_row + engine.query(e) < rows)
       finish_row(result, row[e], engine.largest[e] * unit + op_log(total));
   }
   engine.change_output([&](int slot, float sum) LAMBDA { return blank[slot] ? 0.0f : sum * inverse[slot]; });

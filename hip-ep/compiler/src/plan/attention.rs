@@ -43,12 +43,19 @@ pub struct AttentionConfig {
     pub block_m: i64,
     #[serde(default = "one_block")]
     pub wave_m: i64,
+    /// The waves that have the same queries, and divide the output's columns.
+    #[serde(default = "one_wave")]
+    pub waves_n: i64,
     /// Keys.
     pub block_n: i64,
     /// The tiles of keys and values that LDS holds at once.
     pub stages: i64,
     /// The workgroups whose registers must fit a compute unit.
     pub occupancy: i64,
+}
+
+fn one_wave() -> i64 {
+    1
 }
 
 fn one_block() -> i64 {
@@ -85,7 +92,7 @@ pub fn padded(size: i64) -> i64 {
 impl Attention {
     pub fn layout(&self, hardware: &Hardware, c: &AttentionConfig) -> AttentionLayout {
         let (waves, width) = (c.block_m / c.wave_m, padded(self.value_dim));
-        let threads = waves * hardware.wave_size;
+        let threads = waves * c.waves_n * hardware.wave_size;
         let tile = |rows, size| Tile { rows, row_bytes: 2 * padded(size), threads, across: false };
         let (q, k) = (tile(c.block_m, self.head_dim), tile(c.block_n, self.head_dim));
         // Values that cannot be transposed as they are read are transposed as they are written.
@@ -101,7 +108,8 @@ impl Attention {
         AttentionLayout {
             threads,
             prefetches: c.stages > 1
-                || !hardware.async_copies && 4 * (k.turns() + v.turns()) + width * c.wave_m / 32 <= MOST_HELD,
+                || !hardware.async_copies
+                    && 4 * (k.turns() + v.turns()) + width / c.waves_n * c.wave_m / 32 <= MOST_HELD,
             q,
             k,
             v,
@@ -138,13 +146,19 @@ impl Problem for Attention {
         let config = |block_n, stages| AttentionConfig {
             block_m: USUAL_BLOCK_M,
             wave_m: hardware.matrix.block,
+            waves_n: 1,
             block_n,
             stages,
             occupancy,
         };
         if !hardware.async_copies {
             // The next tile waits in registers, and the LDS that a second stage would take holds more workgroups.
-            return vec![(1.into(), config(if self.head_dim.max(self.value_dim) <= 64 { 64 } else { 32 }, 1))];
+            let usual = config(if self.head_dim.max(self.value_dim) <= 64 { 64 } else { 32 }, 1);
+            // Wider outputs would leave no registers for it.
+            return vec![(
+                1.into(),
+                AttentionConfig { waves_n: (padded(self.value_dim) / WIDEST_PASS).max(1), ..usual },
+            )];
         }
         let fits = |c: &AttentionConfig| {
             let Lds { stages_offset, stage_bytes, .. } = self.layout(hardware, c).lds;
@@ -163,14 +177,16 @@ impl Problem for Attention {
         let configs = iproduct!(
             powers(16, most(&self.queries, USUAL_BLOCK_M)),
             [16, 32],
+            powers(1, (padded(self.value_dim) / 32).min(4)),
             powers(32, most(&self.keys, 32)),
             [2, 1],
             occupancies
         )
-        .filter(|(block_m, wave_m, ..)| block_m >= wave_m)
-        .map(|(block_m, wave_m, block_n, stages, occupancy)| AttentionConfig {
+        .filter(|(block_m, wave_m, waves_n, ..)| block_m >= wave_m && block_m / wave_m * waves_n <= 8)
+        .map(|(block_m, wave_m, waves_n, block_n, stages, occupancy)| AttentionConfig {
             block_m,
             wave_m,
+            waves_n,
             block_n,
             stages,
             occupancy,
@@ -178,7 +194,7 @@ impl Problem for Attention {
         let is_legal = |c: &AttentionConfig| {
             let AttentionLayout { threads, q, k, v, lds, .. } = self.layout(hardware, c);
             let waiting = if hardware.async_copies { 0 } else { 4 * (k.turns() + v.turns()) };
-            let registers = (self.value_dim + c.block_n) * c.wave_m / 32 + waiting + 32;
+            let registers = (self.value_dim / c.waves_n + c.block_n) * c.wave_m / 32 + waiting + 32;
             [q, k, v].iter().all(Tile::is_even)
                 && (!v.across || threads % v.rows == 0)
                 && registers <= hardware.registers_per_thread
@@ -188,7 +204,8 @@ impl Problem for Attention {
             let workgroups = (sizes[0] * sizes[1]).saturating_mul(super::div_ceil(sizes[2], c.block_m));
             let starved = octaves(workgroups.clamp(1, 2 * hardware.compute_units), 2 * hardware.compute_units);
             starved
-                + 0.5 * octaves(c.block_m / c.wave_m, 4)
+                + 0.5 * octaves(c.block_m / c.wave_m * c.waves_n, 4)
+                + if sizes[2] > c.block_m { octaves(c.waves_n, 1) } else { 0.0 }
                 + 0.5 * octaves(c.block_n, 64)
                 + 0.3 * octaves(c.occupancy * c.stages, 4)
         };
