@@ -140,9 +140,8 @@ def test_every_family_of_kernels_is_checked(hip_ep, tmp_path):
     families = {*re.findall(r"(?m)^\| `(\w+)` ", table.split("| Family |")[1].split("\n\n")[0])}
     for graph in (False, True):
         launched = {launch["kernel"].split("_")[0] for launch in launches(tmp_path) if launch["graph"] == graph}
-        assert (
-            launched >= families | {"scan", "sort", "scatter", "recurrence", "patch", "skinny"} and "rows" in families
-        )
+        assert launched >= families | {"scan", "sort", "scatter", "recurrence", "patch", "skinny", "dot"}
+    assert "rows" in families
 
 
 @pytest.mark.full

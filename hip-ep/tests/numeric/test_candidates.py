@@ -67,6 +67,7 @@ def _(g):
 
 
 @model("gemm", F16, 264, 200, 264)
+@model("gemm-gate", F16, 3, 1064, 24)
 @model("gemm-f32", F32, 136, 40, 136)
 @model("gemm-dynamic", F16, "n", 72, 40, cases=[{"n": 1}, {"n": 70}])
 def _(g, dtype, rows, depth, columns):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness import F16, F32, Graph, check
+from harness.devices import is_simulated
 from harness.quantize import quantized
 
 ROWS = [{"rows": rows} for rows in (1, 0, 2, 5, 1, 40)]
@@ -51,8 +52,17 @@ def test_one_row_of_a_gated_layer_takes_two_launches_and_more_rows_three():
 def test_a_narrow_and_deep_product_takes_long_steps():
     g = Graph()
     g.output(g.MatMul(g.input(F16, ["rows", 1064]), g.weight(F16, [1064, 40])))
-    (launch,) = check(g, {"rows": 19}, {"rows": 1}).launches
+    (launch,) = check(g, {"rows": 19}).launches
     assert launch["lds_size"] == (16 + 32) * 512
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1064, [41]), (2560, [32, 32]), (8200, [3])])
+def test_a_few_rows_of_such_a_product_have_a_workgroup_for_each_result(depth, columns):
+    g = Graph()
+    x = g.input(F16, ["rows", depth])
+    g.output(*(g.Tanh(g.Add(g.MatMul(x, g.weight(F16, [depth, n])), g.weight(F16, [n]))) for n in columns))
+    result = check(g, {"rows": 1}, {"rows": 16}, {"rows": 3})
+    assert not is_simulated() or result.launches[0]["kernel"].startswith("dot")
 
 
 @pytest.mark.parametrize("kinds", [[None] * 3, ["packed", None, "packed"], ["float", None], ["dense", "dense"]])

@@ -10,7 +10,7 @@ use super::emitter::Emitter;
 use super::scalar::{compute_type, storage_type};
 use super::source::{Frame, Generated};
 use super::tile::{fetcher, finisher, templates};
-use super::{Fused, gemv, patch, skinny};
+use super::{Fused, dot, gemv, patch, skinny};
 use crate::plan::gemm::{Gemm, GemmConfig};
 use crate::plan::tile::CHUNK_BYTES;
 
@@ -40,6 +40,7 @@ fn warpgroup_product(ty: &str, columns: i64) -> String {
 pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Gemm, config: &GemmConfig) -> Generated {
     let (c, stem, engine, engine_template) = match config {
         GemmConfig::Gemv(config) => return gemv::emit(fused, node, problem, config),
+        GemmConfig::Dot(config) => return dot::emit(fused, node, problem, config),
         GemmConfig::Skinny(config) => return skinny::emit(fused, node, problem, config),
         GemmConfig::Patch(config) => return patch::emit(fused, node, problem, config),
         GemmConfig::Fma(c) => (c, "gemm", "FmaEngine", None),

@@ -6,6 +6,7 @@ mod aliases;
 mod attention;
 mod depthwise;
 mod describe;
+mod dot;
 mod duration;
 mod emitter;
 mod gemm;

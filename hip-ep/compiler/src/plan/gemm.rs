@@ -5,6 +5,7 @@ use hip_ep_program::Hardware;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::dot::DotConfig;
 use super::gemv::GemvConfig;
 use super::patch::{PatchConfig, Sliding};
 use super::rules::{FMA_TILES, NARROW_FMA_TILE, Row};
@@ -86,6 +87,8 @@ pub enum GemmConfig {
     Gemv(GemvConfig),
     /// On matrix cores, straight from memory.
     Skinny(SkinnyConfig),
+    /// A workgroup for each result.
+    Dot(DotConfig),
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -273,11 +276,7 @@ impl Gemm {
             let filled = if position == 0 { 1.into() } else { is_filled(row) };
             (filled.and(is_alone(row)), trimmed(row))
         };
-        let gate = rules
-            .gate_tile
-            .filter(|_| is_deep && !lone.is_empty())
-            .map(|row| (self.m.less_than(row.block[0] + 1), trimmed(&row)));
-        gate.into_iter().chain(lone.iter().filter(is_compiled).enumerate().map(alone)).chain(choices).collect()
+        lone.iter().filter(is_compiled).enumerate().map(alone).chain(choices).collect()
     }
 }
 
@@ -324,6 +323,7 @@ impl Problem for Gemm {
         let patch = self.default_patch(machine).map(|(condition, c)| (condition, GemmConfig::Patch(c)));
         streamed
             .chain(skinny)
+            .chain(self.default_dot(hardware).map(|(condition, c)| (condition, GemmConfig::Dot(c))))
             .chain(patch)
             .chain(super::reachable(self.default_tiles(machine)).into_iter().map(tiled))
             .collect()
@@ -333,7 +333,12 @@ impl Problem for Gemm {
         let streamed = self.gemv_candidates(hardware, sizes[1]).into_iter().map(GemmConfig::Gemv);
         let skinny = self.skinny_candidates(hardware, sizes[1]).into_iter().map(GemmConfig::Skinny);
         let patches = self.patch_candidates(hardware, sizes).into_iter().map(GemmConfig::Patch);
-        let tiled = self.tile_candidates(hardware, sizes).into_iter().interleave(patches);
+        let dots = self
+            .dot_candidates(hardware)
+            .into_iter()
+            .filter(|_| sizes[1] <= 4 * super::dot::MOST_ROWS)
+            .map(GemmConfig::Dot);
+        let tiled = dots.interleave(self.tile_candidates(hardware, sizes)).interleave(patches);
         match sizes[1] {
             ..2 => streamed.chain(skinny).chain(tiled).collect(),
             2..=super::skinny::MOST_ROWS => skinny.interleave(tiled).interleave(streamed).collect(),
@@ -345,6 +350,7 @@ impl Problem for Gemm {
         match config {
             GemmConfig::Gemv(config) => self.gemv_candidates(hardware, sizes[1]).contains(config),
             GemmConfig::Skinny(config) => self.skinny_candidates(hardware, sizes[1]).contains(config),
+            GemmConfig::Dot(config) => self.dot_candidates(hardware).contains(config),
             GemmConfig::Patch(config) => self.patch_candidates(hardware, sizes).contains(config),
             GemmConfig::Fma(c) | GemmConfig::Mma(c) | GemmConfig::Wgmma(c) => {
                 let alike =

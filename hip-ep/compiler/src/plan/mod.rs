@@ -8,6 +8,7 @@ pub(crate) mod attention_fma;
 mod balance;
 mod choices;
 pub(crate) mod depthwise;
+pub(crate) mod dot;
 pub(crate) mod gemm;
 mod gemm_space;
 pub(crate) mod gemv;

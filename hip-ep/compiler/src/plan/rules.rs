@@ -57,8 +57,6 @@ pub struct Rules {
     pub narrow_tile: Row,
     /// For few columns and a long sum, in place of the last of `tiles`.
     pub deep_tile: Option<Row>,
-    /// For the same with few rows too, before `lone_tiles`.
-    pub gate_tile: Option<Row>,
     /// The workgroups of a `gemv` that each compute unit should get.
     pub gemv_workgroups: i64,
     /// Whether two rows of halves do better in a `gemv` than on matrix cores.
@@ -99,7 +97,6 @@ pub const PLAIN: Rules = Rules {
     bytes_per_microsecond: 1.0,
     narrow_tile: Row { block: [128, 32], waves: [4, 1, 1], ..BASE },
     deep_tile: None,
-    gate_tile: None,
     gemv_workgroups: 4,
     pairs_rows: false,
     skinny_rows: 16,
@@ -214,7 +211,6 @@ const HOPPER: Rules = Rules {
         Row { block: [128, 128], stages: 6, lag: 1, ..WGMMA },
         Row { block: [128, 192], stages: 5, lag: 1, general: true, ..WGMMA },
     ],
-    gate_tile: Some(Row { block: [16, 16], row_bytes: 512, waves: [1, 1, 8], stages: 12, ..BASE }),
     halves: Ratings {
         per_microsecond: 2230e3,
         tiles: &[

@@ -128,6 +128,11 @@ def _(g: Model) -> str:
     return g.op("LayerNormalization", product, g.weight(F16, [128], (0.5, 2)))
 
 
+@check("gate", HALF)
+def _(g: Model) -> str:
+    return g.op("MatMul", g.input(F16, [2, 1064]), g.weight(F16, [1064, 24]))
+
+
 @check("convolution", HALF)
 def _(g: Model) -> str:
     x = g.op("Conv", g.input(F16, [2, 3, 30, 30]), g.weight(F16, [32, 3, 5, 5]), strides=[2, 2], pads=[2] * 4)
