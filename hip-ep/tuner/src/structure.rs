@@ -65,8 +65,8 @@ fn challenge(
     };
     let mut challenger = with_config(bout)?;
     let untuned = Survey::of(model, bout, &challenger, inputs)?;
-    if !untuned.tasks.is_empty() {
-        let hope = untuned.tasks.iter().map(|task| task.cost).sum::<Duration>().mul_f64(MOST_GAIN);
+    let hope = untuned.tasks.iter().map(|task| task.cost).sum::<Duration>().mul_f64(MOST_GAIN);
+    if hope > untuned.time.mul_f64(MARGIN) {
         if untuned.time.saturating_sub(hope) > Survey::of(model, bout, incumbent, inputs)?.time {
             return Ok(None);
         }

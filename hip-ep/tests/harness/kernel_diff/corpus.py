@@ -140,6 +140,11 @@ def _(g: Graph, dtype: Any, rows: int | str, columns: int) -> Any:
     return g.Add(y, g.input(dtype, [columns]))
 
 
+@graph("linear-f16-gate")
+def _(g: Graph) -> Any:
+    return g.MatMul(g.input(F16, ["n", 2560]), g.weight(F16, [2560, 32]))
+
+
 @graph("batched-f16-128x128", 128, 128, 64)
 @graph("batched-f16-64x128", 64, 128, 64)
 @graph("batched-f16-128x64", 128, 64, 64)
