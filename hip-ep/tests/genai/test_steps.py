@@ -35,7 +35,7 @@ def test_every_step_replays_one_graph(name, tmp_path, capfd, monkeypatch, unchec
 def test_a_step_sorts_no_experts_and_copies_no_state(tmp_path):
     for name, most in [("gpt-oss-20b", 10), ("gated-delta-4b", 9)]:
         counts, period = [], len(SHAPES[name].pattern)
-        for turns in (1, 2):
+        for turns in (2, 3):
             shape = dataclasses.replace(SHAPES[name].small(), layers=turns * period)
             context = Context(provider_session(write(shape, tmp_path / f"{name}{turns}.onnx")), capacity=12)
             context.feed(TOKENS[:, :3])

@@ -2,10 +2,11 @@
 //!
 //! The runtime would copy each of them at the end of a run. One last kernel copies them all.
 
-use hip_ep_ir::ValueId;
+use hip_ep_ir::{Op, ValueId};
 use itertools::Itertools;
 
 use super::Fuser;
+use crate::analysis::is_view;
 
 /// Of one sequence of a batch.
 const MOST_ELEMENTS: i64 = 1 << 16;
@@ -14,15 +15,19 @@ const FEWEST: usize = 4;
 const MOST: usize = 48;
 
 impl Fuser<'_> {
-    /// Whether `value` is small, has no kernel yet, and is computed from one of `inputs` that has its type.
+    /// Whether `value` is small, has no kernel yet, and joins one of `inputs` that has its type to something.
     pub(super) fn is_state(&self, value: ValueId, inputs: &[ValueId]) -> bool {
         let ty = self.graph.tensor(value);
         let mut sizes = ty.shape.iter().enumerate().map(|(axis, size)| size.as_const().or((axis == 0).then_some(1)));
         let elements = sizes.fold_options(1, i64::saturating_mul);
+        let is_small = elements.is_some_and(|elements| elements <= MOST_ELEMENTS);
+        let mut views = std::iter::successors(self.floating(value), |node| self.floating(*node.inputs.first()?));
+        let join = views.find(|node| !is_view(&node.op) || matches!(node.op, Op::Join(_)));
         let is_replaced = |leaf: &ValueId| self.graph.tensor(*leaf) == ty && inputs.contains(leaf);
-        elements.is_some_and(|elements| elements <= MOST_ELEMENTS)
-            && self.floating(value).is_some()
-            && self.reach(&[value]).leaves.iter().any(is_replaced)
+        is_small
+            && join.is_some_and(|node| {
+                matches!(node.op, Op::Join(_)) && self.reach(&node.inputs).leaves.iter().any(is_replaced)
+            })
     }
 
     /// Replaces the `results` at the positions `states` by copies, if enough of them have one type.
