@@ -39,7 +39,7 @@ def test_dynamic_sizes_and_the_parts_of_a_concatenation():
     x = g.Relu(g.input(F16, ["n", 16, "h", "w"]))
     joined = g.Concat(x, g.Relu(convolution(g, x, 16, 8, pads=[1] * 4)), axis=1)
     g.output(g.Add(x, convolution(g, joined, 24, 16, pads=[1] * 4)))
-    assert uses_a_patch(check(g, {"n": 1, "h": 3, "w": 1}, {"n": 2, "h": 75, "w": 77}))
+    assert uses_a_patch(check(g, {"n": 1, "h": 3, "w": 1}, {"n": 3, "h": 75, "w": 77}))
 
 
 def test_bytes_are_padded_with_their_zero_point():

@@ -88,7 +88,7 @@ def test_windows_read_a_concatenation_where_its_parts_lie(dtype):
 @pytest.mark.parametrize(("channels", "filters", "groups"), [(32, 32, 4), (18, 12, 3), (16, 3, 1)])
 @pytest.mark.parametrize("batch", [2, "n"])
 def test_narrow_and_grouped_convolutions_take_tall_tiles(dtype, channels, filters, groups, batch):
-    g, side = Graph(), 80 if groups == 1 else 36
+    g, side = Graph(), 80 if groups == 1 else 48
     weights = g.weight(dtype, [filters, channels // groups, 3, 3])
     g.output(g.Conv(g.input(dtype, [batch, channels, side, side], name="x"), weights, group=groups, pads=[1] * 4))
     x = g.rng.standard_normal((2, channels, side, side))
