@@ -14,6 +14,10 @@ def build(weights: Path | None, name: str, size: int, dtype: str) -> Network:
     torch.backends.mha.set_fastpath_enabled(False)
     module = torchvision.models.get_model(name)
     seed_vectors(module)
+    # ViT's head starts as zeros, and would hide every error before it.
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear) and not layer.weight.any():
+            torch.nn.init.normal_(layer.weight, std=0.02)
     _calibrate_norms(module, size)
 
     def inputs(batch: int) -> dict[str, torch.Tensor]:

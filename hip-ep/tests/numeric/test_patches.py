@@ -24,8 +24,8 @@ def convolution(g, x, channels, filters, taps=(3, 3), group=1, **attributes):
         (3, 16, {"pads": [1, 0, 0, 1], "strides": [2, 2]}),
         (24, 3, {"taps": (2, 3)}),
         pytest.param(32, 32, {"pads": [1] * 4, "group": 4}, marks=pytest.mark.full),
-        pytest.param(16, 64, {"pads": [2] * 4, "taps": (5, 5), "strides": [2, 2]}, marks=pytest.mark.full),
-        pytest.param(3, 64, {"pads": [3] * 4, "taps": (7, 7), "strides": [2, 2]}, marks=pytest.mark.full),
+        pytest.param(16, 32, {"pads": [2] * 4, "taps": (5, 5), "strides": [2, 2]}, marks=pytest.mark.full),
+        pytest.param(3, 32, {"pads": [3] * 4, "taps": (7, 7), "strides": [2, 2]}, marks=pytest.mark.full),
     ],
 )
 def test_ragged_images(channels, filters, attributes):
