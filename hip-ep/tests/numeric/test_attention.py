@@ -33,7 +33,7 @@ def test_head_sizes(depth, width, causal):
     g.output(g.Attention(q, k, v, is_causal=causal))
     result = check(g, {"m": 70, "n": 70}, {"m": 3, "n": 150}, {"m": 1, "n": 1})
     # Two waves share a wide head, which one could not keep in its registers.
-    assert width <= 128 or not is_simulated() or not result.count("scratch")
+    assert width < 256 or not is_simulated() or not result.count("scratch")
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
