@@ -74,6 +74,11 @@ impl Data {
         Self::from_vec(bytes)
     }
 
+    /// Whether it has each of its elements, wherever they are.
+    pub fn is_dense(&self) -> bool {
+        !matches!(self, Self::Splat(_))
+    }
+
     /// The stored bytes, which for a splat are one element.
     pub fn read(&self) -> io::Result<Cow<'_, [u8]>> {
         match self {
@@ -113,7 +118,7 @@ impl Data {
     /// Decodes `count` elements of `dtype`.
     pub fn scalars(&self, dtype: DType, count: usize) -> io::Result<Vec<Scalar>> {
         let bytes = self.read()?;
-        let step = usize::from(!matches!(self, Self::Splat(_)));
+        let step = usize::from(self.is_dense());
         (0..count)
             .map(|index| Scalar::decode(dtype, &bytes, index * step))
             .collect::<Option<_>>()

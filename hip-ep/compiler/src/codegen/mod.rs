@@ -184,12 +184,7 @@ impl<'g> Fused<'g> {
                         self.stage(describe::attention(self, node), |p, c| attention::emit(self, node, p, c))
                     }
                     Op::Recurrence { .. } => {
-                        let stage =
-                            self.stage(describe::recurrence(self, node), |p, c| recurrence::emit(self, node, p, c));
-                        // A copy that has no kernel only tells the runtime that the two may be bound to one address.
-                        let copy = |pair| Stage { unless_same: Some(pair), bytes: Some(0.into()), ..Stage::default() };
-                        let pair = recurrence::in_place(self, node).filter(|_| self.trial.is_none());
-                        return Ok(pair.map(copy).into_iter().chain([stage]).collect());
+                        self.stage(describe::recurrence(self, node), |p, c| recurrence::emit(self, node, p, c))
                     }
                     Op::Rnn { .. } => self.stage(rnn::describe(self, node), |p, c| rnn::emit(self, node, p, c)),
                     Op::Depthwise(_) => {

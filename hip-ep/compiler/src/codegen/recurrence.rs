@@ -69,7 +69,8 @@ pub fn emit(fused: &Fused<'_>, node: &Node, problem: &Recurrence, c: &Recurrence
 }
 
 /// The buffers of the first state and of the last, if they can be one: each thread writes just what it has read.
-pub fn in_place(fused: &Fused<'_>, node: &Node) -> Option<[Buffer; 2]> {
+pub fn in_place(fused: &Fused<'_>) -> Option<[Buffer; 2]> {
+    let node = fused.nodes().iter().find(|node| matches!(node.op, Op::Recurrence { .. }))?;
     let (first, result) = (fused.ty(node.inputs[5]), fused.result(node.outputs[1])?);
     let (at, last) = (Expr::coordinates(&first.shape), fused.ty(node.outputs[1]));
     let source = Emitter::new(fused).locate(node.inputs[5], &at)?;

@@ -10,7 +10,7 @@ use super::aliases::Aliases;
 use super::repeats::Repeats;
 use super::sharing::{Number, share};
 use super::source::Draft;
-use super::{Alternative, Fused, describe, rnn};
+use super::{Alternative, Fused, describe, recurrence, rnn};
 use crate::analysis::{is_harmless, is_static};
 use crate::plan::structure::AbsorbConfig;
 use crate::plan::{Config, Planner, Planning, Site};
@@ -147,9 +147,7 @@ impl<'g> Scheduler<'g> {
         for (node, &stretch) in block.nodes.iter().zip(&stretches) {
             let last_use = |value: ValueId| last_use.get(&value).copied().unwrap_or(stretch);
             match &node.op {
-                Op::Constant(data @ (Data::Bytes(_) | Data::File { .. } | Data::Withheld { .. })) => {
-                    self.constant(node.outputs[0], Some(data.clone()))
-                }
+                Op::Constant(data) if data.is_dense() => self.constant(node.outputs[0], Some(data.clone())),
                 Op::Check { condition, message, values } => steps.done.push(Step::Check {
                     condition: condition.clone(),
                     message: message.clone(),
@@ -292,6 +290,7 @@ impl<'g> Scheduler<'g> {
             let needed = producer.kernel.space[0].at_least(2);
             launch.variants.iter_mut().for_each(|variant| variant.workgroups = &variant.workgroups * &needed);
         }
+        let updated = recurrence::in_place(&fused).filter(|[source, _]| self.aliases.may_overwrite(*source, node));
         for stage in self.repeats.generate(self.graph, node, &fused)? {
             let variants = stage.variants.into_iter().map(|generated| self.variant(generated, steps)).collect();
             let (flops, bytes) = stage.bytes.map_or_else(|| (fused.flops(), fused.bytes()), |bytes| (0.into(), bytes));
@@ -311,9 +310,10 @@ impl<'g> Scheduler<'g> {
             });
             launches.push(Launch { variants, unless_same, nodes: fused.labels(), flops, bytes, nanoseconds, planned });
         }
-        let replaced = self.aliases.replaced(self.graph, node).into_iter().filter(|_| self.trial.is_none());
-        let pairs = replaced.map(|(result, input)| [Buffer::Input(input), self.buffers[&node.outputs[result]]]);
-        steps.segment.launches.extend(pairs.filter(|[_, to]| matches!(to, Buffer::Output(_))).map(Launch::permitting));
+        let replaced = self.aliases.replaced(self.graph, node).into_iter();
+        let replaced = replaced.map(|(result, input)| [Buffer::Input(input), self.buffers[&node.outputs[result]]]);
+        let pairs = replaced.filter(|[_, to]| matches!(to, Buffer::Output(_))).chain(updated);
+        steps.segment.launches.extend(pairs.filter(|_| self.trial.is_none()).map(Launch::permitting));
         Ok(())
     }
 

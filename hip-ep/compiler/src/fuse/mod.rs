@@ -14,7 +14,7 @@ mod states;
 
 use std::rc::Rc;
 
-use hip_ep_ir::{Block, Data, Expr, Graph, Node, Op, ScalarOp, ValueId};
+use hip_ep_ir::{Block, Expr, Graph, Node, Op, ScalarOp, ValueId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::{Constants, is_one_to_one, is_power_of_two, is_widening, row_major, splat};
@@ -157,7 +157,7 @@ impl<'g> Fuser<'g> {
             Op::Read(_) | Op::If { .. } | Op::While { .. } => return self.barrier(node),
             _ => self.constants.note(self.graph, &node),
         }
-        if matches!(node.op, Op::Constant(Data::Bytes(_) | Data::File { .. } | Data::Withheld { .. })) {
+        if matches!(&node.op, Op::Constant(data) if data.is_dense()) {
             return self.epoch().head.push(node);
         }
         self.bound_indices(&mut node);

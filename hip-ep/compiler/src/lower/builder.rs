@@ -227,9 +227,7 @@ impl Builder {
                 data.read().map(|one| Data::Splat(one.into())).unwrap_or(data)
             }
             // Exporters leave masks that hide nothing.
-            (Some(..=LARGEST_READ_MASK), Data::Bytes(_) | Data::File { .. } | Data::Withheld { .. })
-                if ty.dtype == DType::Bool =>
-            {
+            (Some(..=LARGEST_READ_MASK), _) if data.is_dense() && ty.dtype == DType::Bool => {
                 let only = data.sample().ok().and_then(|bytes| bytes.iter().copied().all_equal_value().ok());
                 only.map_or(data, |only| Data::Splat([only].into()))
             }

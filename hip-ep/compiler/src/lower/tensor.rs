@@ -159,7 +159,7 @@ impl<'b> Tensor<'b> {
         words[last] = shape[last].div_floor(4);
         let count = self.b.same(&self.count(), &Expr::product(shape), "the given and the needed number of bytes");
         self.b.take_error()?;
-        if let Some(data @ (Data::Bytes(_) | Data::File { .. } | Data::Withheld { .. })) = self.b.data(self) {
+        if let Some(data) = self.b.data(self).filter(Data::is_dense) {
             return Ok(self.b.constant(TensorType::new(DType::U32, words), data));
         }
         let bytes = self.reshape(&[count]);

@@ -10,8 +10,6 @@ use super::tile::CHUNK_BYTES;
 use super::{div_ceil, octaves, powers, ranked};
 
 pub const MOST_ROWS: i64 = 16;
-const MOST_COLUMNS: i64 = 128;
-const FEWEST_CHUNKS: i64 = 128;
 /// The chunks that a thread holds at once.
 const MOST_HELD: i64 = 16;
 
@@ -27,11 +25,11 @@ impl Gemm {
         let suits = self.dtype.is_half()
             && self.quantized.is_none()
             && self.groups.is(1)
-            && self.n.never_exceeds(&MOST_COLUMNS.into())
+            && self.is_gate()
             && !self.m.less_than(MOST_ROWS + 1).is(0)
             && self.b.fetch == Fetch::Direct
             && self.window.is_empty();
-        (suits && k % width == 0 && k / width >= FEWEST_CHUNKS).then_some(k / width)
+        (suits && k % width == 0).then_some(k / width)
     }
 
     pub(super) fn default_dot(&self, hardware: &Hardware) -> Option<(Expr, DotConfig)> {

@@ -133,6 +133,11 @@ pub struct Lds {
 pub const USUAL_GROUP_M: i64 = 8;
 
 impl Gemm {
+    /// Whether it has few columns and a long sum, as a router or a gate has.
+    pub(super) fn is_gate(&self) -> bool {
+        self.n.never_exceeds(&128.into()) && Expr::from(2048).never_exceeds(&(&self.k * self.element_bytes()))
+    }
+
     /// Of operands that lie as they are, with nothing after it.
     pub fn plain(dtype: DType, [groups, m, n, k]: [Expr; 4]) -> Self {
         let (a, b, window, sliding, quantized, epilogue) = Default::default();
@@ -252,12 +257,10 @@ impl Gemm {
         let enough = hardware.compute_units * if quantized { 15 } else { 28 } / 20;
         let shared = |row: &Row| (is_filled(row).and(count(row).at_least(enough)), *row);
         let mut choices: Vec<(Expr, Row)> = table.iter().filter(is_compiled).map(shared).collect();
-        // A router or a gate has few columns and a long sum. With one step in flight, its time is that of its steps.
-        let is_deep =
-            self.n.never_exceeds(&128.into()) && Expr::from(2048).never_exceeds(&(&self.k * self.element_bytes()));
+        // With one step in flight, a gate's time is that of its steps.
         let deep = rules.deep_tile.filter(|_| !quantized && self.has_matrix_cores(hardware));
         match (choices.last_mut(), deep) {
-            (Some((_, smallest)), Some(deep)) if is_deep => *smallest = deep,
+            (Some((_, smallest)), Some(deep)) if self.is_gate() => *smallest = deep,
             // With one stage and twice the waves, the code that fetches is a third as long, and compiles sooner.
             (Some((_, smallest)), Some(deep)) if self.dtype.is_byte() => *smallest = Row { row_bytes: 256, ..deep },
             _ => {}
