@@ -250,3 +250,13 @@ def test_attention_in_float32_or_with_wide_heads_stores_no_scores(dtype, head, w
     many = {"heads": 20 if head <= 80 else 1, "queries": 70, "keys": 70}
     result = check(g, {"heads": 2, "queries": 3, "keys": 130}, {"heads": 1, "queries": 150, "keys": 150}, many)
     assert [launch["kernel"].split("_")[0] for launch in result.launches] == ["attention"]
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("depth", "width"), [(8, 24), (32, 64), (64, 32), (64, 128), (96, 96), (128, 64), (192, 128)])
+def test_one_block_of_queries_takes_little_lds(depth, width):
+    g = Graph(opset=23)
+    shapes = [(3, 5, depth), (1, "keys", depth), (1, "keys", width)]
+    g.output(g.Attention(*(g.input(F16, [2, *shape]) for shape in shapes), g.input(F16, [5, "keys"])))
+    (launch,) = check(g, {"keys": 1}, {"keys": 16}, {"keys": 77}).launches
+    assert launch["lds_size"] <= (16 if depth <= 128 else 24) << 10

@@ -243,3 +243,12 @@ def test_norms_of_queries_and_keys(dtype):
         return cpu.run(None, {value.name: x for value, x in zip(cpu.get_inputs(), inputs, strict=True)})
 
     check(g, step(0, 20, batch=2), step(70, 1), reference=reference)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_long_cache_is_decoded_by_many_workgroups_with_little_lds(size):
+    result = check(model(F16, size), step(700, 5), step(700, 6), step(1100, 1), step(2100, 1))
+    (launch,) = (launch for launch in result.launches if launch["kernel"].startswith("attention"))
+    assert launch["grid"][0] == 32 * KEY_HEADS
+    assert launch["lds_size"] <= 16 << 10

@@ -6,7 +6,7 @@ typedef Word<16>::Type Chunk;
 // Where a chunk lies. Chunks trade places from row to row, so that eight rows' chunks of one number, and eight
 // chunks in a row, each cover all the banks.
 template <int ROW_BYTES> DEVICE u32 chunk_offset(u32 row, u32 chunk) {
-  return row * ROW_BYTES + (chunk ^ (ROW_BYTES == 64 ? row / 2 % 4 : row % 8)) * 16;
+  return row * ROW_BYTES + (chunk ^ (ROW_BYTES < 128 ? row / (128 / ROW_BYTES) % (ROW_BYTES / 16) : row % 8)) * 16;
 }
 
 // A chunk that lies in global memory as it is, or is all zeros if not present.

@@ -121,6 +121,16 @@ impl Attention {
     pub fn workgroups(&self, c: &AttentionConfig) -> Expr {
         &self.groups * &self.splits * self.queries.div_ceil(c.block_m)
     }
+
+    /// One block of queries waits for memory alone, which many workgroups with little LDS hide best.
+    fn decoding(&self, hardware: &Hardware) -> Option<(Expr, AttentionConfig)> {
+        let (block, [keys, values]) = (hardware.matrix.block, [self.head_dim, self.value_dim].map(padded));
+        let (is_few, narrower) = (self.queries.less_than(block + 1), keys.min(values));
+        let (waves_n, block_n) = ((narrower / 32).min(4), if keys.max(values) <= 64 { 32 } else { 16 });
+        let config = AttentionConfig { block_m: block, wave_m: block, waves_n, block_n, stages: 1, occupancy: 1 };
+        // Without a cache, few queries are too rare to be worth one more kernel.
+        ((is_few.is(1) || !self.splits.is(1)) && keys.max(values) <= 2 * narrower).then_some((is_few, config))
+    }
 }
 
 impl Problem for Attention {
@@ -155,10 +165,8 @@ impl Problem for Attention {
             // The next tile waits in registers, and the LDS that a second stage would take holds more workgroups.
             let usual = config(if self.head_dim.max(self.value_dim) <= 64 { 64 } else { 32 }, 1);
             // Wider outputs would leave no registers for it.
-            return vec![(
-                1.into(),
-                AttentionConfig { waves_n: (padded(self.value_dim) / WIDEST_PASS).max(1), ..usual },
-            )];
+            let usual = AttentionConfig { waves_n: (padded(self.value_dim) / WIDEST_PASS).max(1), ..usual };
+            return self.decoding(hardware).into_iter().chain([(1.into(), usual)]).collect();
         }
         let fits = |c: &AttentionConfig| {
             let Lds { stages_offset, stage_bytes, .. } = self.layout(hardware, c).lds;
@@ -178,7 +186,7 @@ impl Problem for Attention {
             powers(16, most(&self.queries, USUAL_BLOCK_M)),
             [16, 32],
             powers(1, (padded(self.value_dim) / 32).min(4)),
-            powers(32, most(&self.keys, 32)),
+            powers(if hardware.async_copies { 32 } else { 16 }, most(&self.keys, 32)),
             [2, 1],
             occupancies
         )

@@ -101,7 +101,7 @@ impl Gemm {
                 // With all their registers in use, workgroups that start early cannot crowd onto a few compute units.
                 _ if hardware.overlapping_launches && is_light && rules.fills_registers && !spreads => 8,
                 // Shorter slices give every wave some work.
-                slices if slices < USUAL_WAVES => 2,
+                slices if slices < USUAL_WAVES * rules.gemv_slices => 2,
                 _ => 4,
             };
             let block_n = TILE_COLUMNS * tiles.min(MOST_SLICES / div_ceil(units, TURN_UNITS * unroll_k));

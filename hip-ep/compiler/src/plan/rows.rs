@@ -119,7 +119,7 @@ impl Problem for Rows {
         vec![format!("{way} vector={} reductions={}", self.vector, self.totals.len()), self.work.word()]
     }
 
-    fn defaults(&self, Machine { hardware, .. }: &Machine) -> Vec<(Expr, RowsConfig)> {
+    fn defaults(&self, Machine { hardware, rules }: &Machine) -> Vec<(Expr, RowsConfig)> {
         let (across, vector, wave) = (self.across, self.vector, hardware.wave_size);
         let config = |team: i64| RowsConfig { vector, team, threads: team.max(if across { 256 } else { 128 }) };
         let RowsLayout { items, steps, .. } = self.layout(hardware, &config(1));
@@ -131,7 +131,10 @@ impl Problem for Rows {
             (Some(steps), true) => {
                 vec![(few.clone(), power_of_two(steps / 4).min(wave)), (1.into(), power_of_two(steps / 64).min(8))]
             }
-            (None, true) => vec![(few.and(steps.at_least(3)), 16), (1.into(), 1)],
+            (None, true) => {
+                let needs_wave = rules.spreads_teams && (17..=wave.into()).contains(&steps.range().1);
+                vec![(few.and(steps.at_least(3)), if needs_wave { wave } else { 16 }), (1.into(), 1)]
+            }
             (Some(steps), false) => {
                 let thrifty = power_of_two((steps + 3) / 4).max(power_of_two(steps).min(8)).min(256);
                 let largest = if steps > 2048 { hardware.threads_per_workgroup } else { 256 };
@@ -145,8 +148,16 @@ impl Problem for Rows {
         let spread = steps.as_const().map(|steps| power_of_two(steps * vector / narrower));
         let spread =
             spread.filter(|&team| !across && !self.runs_once && self.work.values > MOST_VECTOR_VALUES && team <= 256);
+        let is_sparse = |team: i64| {
+            let workgroups = (&items * team).div_ceil(config(team).threads);
+            let is_fixed = across && team > 1 && steps.as_const().is_some();
+            rules.spreads_teams && is_fixed && workgroups.less_than(hardware.compute_units).is(1)
+        };
         let chosen = |(condition, team): (Expr, i64)| match spread.filter(|_| condition == few) {
             Some(team) => (condition, RowsConfig { vector: narrower, ..config(team) }),
+            None if is_sparse(team) => {
+                (condition, RowsConfig { vector, team: (2 * team).min(wave), threads: 2 * wave })
+            }
             None => (condition, config(team)),
         };
         teams.into_iter().map(chosen).collect()

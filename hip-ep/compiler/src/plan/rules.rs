@@ -59,6 +59,8 @@ pub struct Rules {
     pub deep_tile: Option<Row>,
     /// The workgroups of a `gemv` that each compute unit should get.
     pub gemv_workgroups: i64,
+    /// Its slices are halved if a wave would get fewer than this.
+    pub gemv_slices: i64,
     /// Whether two rows of halves do better in a `gemv` than on matrix cores.
     pub pairs_rows: bool,
     /// The most rows for which streaming quantised weights into matrix cores beats the smallest tile.
@@ -71,6 +73,9 @@ pub struct Rules {
     pub fills_registers: bool,
     /// The workgroups that splitting the keys of attention aims for, in all.
     pub attention_workgroups: i64,
+    pub attention_splits: i64,
+    /// Whether a reduction across rows that would leave compute units idle gets larger teams in smaller workgroups.
+    pub spreads_teams: bool,
 }
 
 /// For types without matrix cores.
@@ -98,12 +103,15 @@ pub const PLAIN: Rules = Rules {
     narrow_tile: Row { block: [128, 32], waves: [4, 1, 1], ..BASE },
     deep_tile: None,
     gemv_workgroups: 4,
+    gemv_slices: 1,
     pairs_rows: false,
     skinny_rows: 16,
     patch_columns: 32,
     depthwise_columns: false,
     fills_registers: false,
     attention_workgroups: 128,
+    attention_splits: 16,
+    spreads_teams: false,
 };
 
 /// Whole cache lines in one stage take no more LDS than half lines in two.
@@ -143,6 +151,9 @@ const RDNA: Rules = Rules {
     },
     bytes_per_microsecond: 300e3,
     deep_tile: Some(Row { block: [16, 32], row_bytes: 512, waves: [1, 2, 4], ..LINES }),
+    gemv_slices: 5,
+    attention_splits: 32,
+    spreads_teams: true,
     ..PLAIN
 };
 

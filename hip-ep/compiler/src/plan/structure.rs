@@ -169,7 +169,7 @@ impl Problem for KeySplit {
     }
 
     fn defaults(&self, Machine { rules, .. }: &Machine) -> Vec<(Expr, KeySplitConfig)> {
-        vec![(1.into(), KeySplitConfig { workgroups: rules.attention_workgroups, max_splits: 16 })]
+        vec![(1.into(), KeySplitConfig { workgroups: rules.attention_workgroups, max_splits: rules.attention_splits })]
     }
 
     fn candidates(&self, hardware: &Hardware, _: &[i64]) -> Vec<KeySplitConfig> {
