@@ -1,12 +1,11 @@
 """benchmarks/decode.py runs from end to end. No time is asserted."""
 
 import json
-import mmap
 import subprocess
 import sys
 
-from benchmarks.host_memory import Growth
 from harness import ROOT
+from harness.processes import run_python
 
 
 def test_tiny_models_are_checked_and_timed(tmp_path, unchecked):
@@ -18,10 +17,17 @@ def test_tiny_models_are_checked_and_timed(tmp_path, unchecked):
 
 
 def test_growth_counts_filled_memory_and_not_a_mapped_file(tmp_path):
-    with (tmp_path / "file").open("w+b") as file:
-        file.truncate(100 << 20)
-        with Growth() as growth:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            assert mapped.find(b"x") == -1
-            filled = b"x" * (50 << 20)
-    assert 0.9 * len(filled) < growth.bytes < 1.5 * len(filled)
+    """In a new process, since what earlier tests have freed would be filled without growth."""
+    code = f"""
+        import mmap
+        from benchmarks.host_memory import Growth
+
+        with open({str(tmp_path / "file")!r}, "w+b") as file:
+            file.truncate(100 << 20)
+            with Growth() as growth:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                assert mapped.find(b"x") == -1
+                filled = b"x" * (50 << 20)
+        print(growth.bytes / len(filled))
+    """
+    assert 0.9 < float(run_python(code).stdout) < 1.5
