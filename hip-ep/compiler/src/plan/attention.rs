@@ -122,11 +122,15 @@ impl Attention {
         &self.groups * &self.splits * self.queries.div_ceil(c.block_m)
     }
 
+    fn is_narrow(&self) -> bool {
+        self.head_dim.max(self.value_dim) <= 64
+    }
+
     /// One block of queries waits for memory alone, which many workgroups with little LDS hide best.
     fn decoding(&self, hardware: &Hardware) -> Option<(Expr, AttentionConfig)> {
         let (block, [keys, values]) = (hardware.matrix.block, [self.head_dim, self.value_dim].map(padded));
         let (is_few, narrower) = (self.queries.less_than(block + 1), keys.min(values));
-        let (waves_n, block_n) = ((narrower / 32).min(4), if keys.max(values) <= 64 { 32 } else { 16 });
+        let (waves_n, block_n) = ((narrower / 32).min(4), if self.is_narrow() { 32 } else { 16 });
         let config = AttentionConfig { block_m: block, wave_m: block, waves_n, block_n, stages: 1, occupancy: 1 };
         // Without a cache, few queries are too rare to be worth one more kernel.
         ((is_few.is(1) || !self.splits.is(1)) && keys.max(values) <= 2 * narrower).then_some((is_few, config))
@@ -152,7 +156,7 @@ impl Problem for Attention {
 
     fn defaults(&self, Machine { hardware, .. }: &Machine) -> Vec<(Expr, AttentionConfig)> {
         // Narrow heads leave room in LDS for a third workgroup.
-        let occupancy = if hardware.needs_register_caps && self.head_dim.max(self.value_dim) <= 64 { 3 } else { 1 };
+        let occupancy = if hardware.needs_register_caps && self.is_narrow() { 3 } else { 1 };
         let config = |block_n, stages| AttentionConfig {
             block_m: USUAL_BLOCK_M,
             wave_m: hardware.matrix.block,
@@ -163,7 +167,7 @@ impl Problem for Attention {
         };
         if !hardware.async_copies {
             // The next tile waits in registers, and the LDS that a second stage would take holds more workgroups.
-            let usual = config(if self.head_dim.max(self.value_dim) <= 64 { 64 } else { 32 }, 1);
+            let usual = config(if self.is_narrow() { 64 } else { 32 }, 1);
             // Wider outputs would leave no registers for it.
             let usual = AttentionConfig { waves_n: (padded(self.value_dim) / WIDEST_PASS).max(1), ..usual };
             return self.decoding(hardware).into_iter().chain([(1.into(), usual)]).collect();
