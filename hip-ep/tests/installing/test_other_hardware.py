@@ -13,6 +13,7 @@ PRODUCTS = [
     "test_block_quantized.py::test_matmul[4096-24-4-128-packed-float16]",
     "test_block_quantized.py::test_one_row_streams_and_many_use_matrix_cores",
     "test_byte_products.py::test_padding_is_the_zero_point[32-1-1]",
+    "test_candidates.py::test_what_few_defaults_have[gemm-direct=true waves_n=2]",
     "test_contraction.py::test_convolutions[x0-w0-attributes0-float16]",
     "test_contraction.py::test_one_session_serves_every_size[float16]",
     "test_experts.py::test_quantized[float16-interleaved-4-32-None]",

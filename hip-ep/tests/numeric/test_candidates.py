@@ -121,6 +121,7 @@ def project(g, x, dtype, depth, columns, bits=4, block=32, zero_points=None):
 
 
 @model("gemv", F16, 1, 2048, 72)
+@model("gemv-fives", F16, 1, 1280, 24)
 @model("gemv-pair", F16, 2, 1088, 41)
 @model("gemv-rows-f32", F32, 3, 512, 41, 8, 64, "packed")
 @model("skinny", F16, 7, 1088, 41, 8, 64, "packed")
@@ -178,15 +179,24 @@ def _(g):
 
 
 @functools.cache
-def candidates(name):
-    """How many each of a model's problems has."""
+def listed(name):
+    """The words of each candidate of each of a model's problems."""
     with tempfile.TemporaryDirectory() as folder:
         provider_session(MODELS[name][0](), optimize=False, options={"dump_compiler_mlir": "1", "dump_dir": folder})
         flags = ["--onnx-to-hip-pipeline", "--hip-split-depth", "--hip-fuse", "--hip-plan-kernels=candidates"]
         arch = provider_device().ep_metadata["arch"]
         printed = run_tool("hip-mlir-opt", Path(folder, "mlir_bytecode_dump.mlir"), *flags, "--hip-arch", arch).stdout
     plans = re.findall(r"^// (\w.*)\n((?://  .*\n)*)", printed, re.MULTILINE)
-    return {problem: configs.count(" candidate ") for problem, configs in plans}
+    return {problem: [line.split() for line in re.findall(r" candidate \d+: (.*)", lines)] for problem, lines in plans}
+
+
+def candidates(name):
+    return {problem: len(configs) for problem, configs in listed(name).items()}
+
+
+def first_with(name, words):
+    wanted = set(words.split())
+    return min(at for configs in listed(name).values() for at, config in enumerate(configs) if wanted <= set(config))
 
 
 def run(name, numbers, monkeypatch):
@@ -233,6 +243,32 @@ def test_fixed_sizes_get_the_tile_that_spreads_them_best():
         result = check(g.output(project(g, x, F16, 224, n) if quantised else g.MatMul(x, g.weight(F16, [224, n]))))
         tiles.add((result.launches[-1]["kernel"].split("_")[2], result.launches[-1]["lds_size"]))
     assert len(tiles) >= 5, tiles
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gemm", "direct=true waves_n=2"),
+        ("gemm-dynamic", "direct=true reversed=true"),
+        ("gemm-int4", "direct=true"),
+        ("conv-bytes", "direct=true engine=mma"),
+        ("conv-strided", "direct=true engine=patch"),
+        ("gemv-fives", "unroll_k=5"),
+    ],
+)
+def test_what_few_defaults_have(name, words, monkeypatch):
+    run(name, [first_with(name, words)], monkeypatch)
+
+
+@pytest.mark.simulator
+def test_a_direct_epilogue_writes_nothing_to_lds(monkeypatch):
+    (configs,) = (configs for problem, configs in listed("gemm").items() if problem.startswith("gemm"))
+    direct = next(config for config in configs if "direct=true" in config)
+    written = []
+    for config in (direct, [word for word in direct if word != "direct=true"]):
+        monkeypatch.setenv("HIP_EP_CANDIDATE", str(configs.index(config)))
+        written.append(check(MODELS["gemm"][0](), optimize=False).launches[-1]["bytes"]["lds_written"])
+    assert written[1] - written[0] >= 4 * 264 * 264
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in LONG])

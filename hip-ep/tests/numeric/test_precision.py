@@ -149,3 +149,12 @@ def test_the_profile_says_when_the_option_would_pay(precision, monkeypatch, capf
     monkeypatch.setenv("HIPDNN_EP_PERF", "1")
     check(perceptron(), {"n": 200}, tolerance=HALF, options={"precision": precision})
     assert ("precision=fp16 lets them use matrix cores" in capfd.readouterr().err) == (precision == "exact")
+
+
+@pytest.mark.parametrize("at", [(0, 0), (69, 95), (37, 50)])
+def test_one_element_that_overflows_is_noticed_wherever_it_lies(at):
+    g = Graph()
+    bias = np.zeros((70, 96), F32)
+    hidden = g.Add(g.MatMul(g.input(F32, [70, 32]), weight(g, 32, 96)), g.input(F32, bias.shape, name="bias"))
+    bias[at] = 1e5
+    check(g.output(g.MatMul(hidden, weight(g, 96, 48))), {"bias": bias}, tolerance=HALF, options=FP16)

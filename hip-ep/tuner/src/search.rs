@@ -1,7 +1,7 @@
 //! Which candidates to time next. There can be thousands, and each must be compiled, so after the likeliest it goes
 //! on with those nearest to the best so far. It knows configs only as named fields.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use hip_ep_compiler::plan::Config;
 
@@ -26,11 +26,17 @@ fn differences<'a>(a: &'a Config, b: &'a Config) -> Vec<&'a str> {
 }
 
 impl Search {
-    /// A third of the first batch goes to the likeliest of `hints`.
+    /// A third of the first batch goes to the likeliest of `hints`, and a third to small changes of the incumbent.
     pub fn new(mut candidates: Vec<Config>, incumbent: &Config, hints: &[Config]) -> Search {
         candidates.retain(|config| config != incumbent);
         let hinted: Vec<Config> = candidates.extract_if(.., |config| hints.contains(config)).take(BATCH / 3).collect();
-        candidates.splice(..0, hinted);
+        let mut changed = HashSet::new();
+        let is_new_change = |config: &mut Config| match differences(incumbent, config)[..] {
+            [field] => changed.insert(field.to_owned()),
+            _ => false,
+        };
+        let near: Vec<Config> = candidates.extract_if(.., is_new_change).take(BATCH / 3).collect();
+        candidates.splice(..0, hinted.into_iter().chain(near));
         Search { untried: candidates, center: None }
     }
 
@@ -65,9 +71,10 @@ impl Search {
             for other in faster {
                 if let [field] = differences(incumbent, other)[..]
                     && center.get(field) == incumbent.get(field)
-                    && let Some(value) = other.get(field)
                 {
-                    center.insert(field.to_owned(), value.clone());
+                    // A flag that is off is absent.
+                    center.remove(field);
+                    center.extend(other.get(field).map(|value| (field.to_owned(), value.clone())));
                 }
             }
         }

@@ -28,7 +28,9 @@ const FINALISTS: usize = 3;
 /// The time that each graph is replayed for.
 const PATIENCE: Duration = Duration::from_millis(3);
 /// A search ends with a batch that finds nothing, and one more in a row for each of these shares of the run that it has.
-const SHARES: [f64; 2] = [0.02, 0.07];
+const SHARES: [f64; 2] = [0.03, 0.07];
+/// A batch that saves less of the run than this counts as one that finds nothing.
+const LEAST_FIND: f64 = 0.001;
 
 /// The launches to time around `positions`: as many of those as fit, and what comes before and after them.
 fn window(times: &[Duration], positions: &[usize], context: Duration) -> Range<usize> {
@@ -148,7 +150,8 @@ impl<'a> Trial<'a> {
         for (config, calls, gain) in self.rank(bench, finalists, CONFIRMING)? {
             if self.agrees(bench, &calls)? {
                 self.search.learn(&self.best, &[&config].into_iter().chain(&promising).collect::<Vec<_>>());
-                (self.best, self.gain, self.misses) = (config, self.gain + gain, 0);
+                (self.best, self.gain) = (config, self.gain + gain);
+                self.misses *= usize::from(gain * self.share < LEAST_FIND);
                 bench.keep(calls);
                 return Ok(());
             }

@@ -18,7 +18,7 @@ func.func @main_graph(%x: tensor<64x512xf32>) -> tensor<64x512xf32> {
 
 // CHECK: // gemm groups=1 m=2048 n=2048 k=512 float16
 // AMD-NEXT: use: block_k=32 block_m=128 block_n=128 engine=mma {{.*}} stages=2
-// HOPPER-NEXT: use: block_k=64 block_m=128 block_n=128 engine=wgmma {{.*}} stages=3
+// HOPPER-NEXT: use: block_k=64 block_m=128 block_n=128 direct=true engine=wgmma {{.*}} stages=3
 // Nothing is listed that gfx1151 lacks.
 // LIST: // gemm groups=1 m=2048
 // LIST-NOT: {{wgmma|stages=[3-9]}}

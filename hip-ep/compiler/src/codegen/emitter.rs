@@ -58,6 +58,8 @@ pub struct Emitter<'k, 'g> {
     /// Upper bounds on intermediate indices.
     pub(super) magnitudes: BTreeSet<Expr>,
     pub(super) faults: bool,
+    /// Checks that wait for the stores, since their branches would keep loads apart, and the depth that those are at.
+    deferred: Option<(usize, Vec<String>)>,
     pub(super) lookups: Lookups,
     /// How often it is launched in a row, if it has a `turn`, and a `workspace` that lasts through them.
     pub(super) turns: Option<Expr>,
@@ -85,6 +87,7 @@ impl<'k, 'g> Emitter<'k, 'g> {
             numbers: Vec::new(),
             magnitudes: BTreeSet::new(),
             faults: false,
+            deferred: None,
             lookups: Lookups::default(),
             turns: None,
             accesses: Vec::new(),
@@ -95,6 +98,21 @@ impl<'k, 'g> Emitter<'k, 'g> {
 
     pub fn line(&mut self, line: impl AsRef<str>) {
         self.text.extend(std::iter::repeat_n("  ", self.indent).chain([line.as_ref(), "\n"]));
+    }
+
+    /// Writes a line that may wait until the values being computed are stored.
+    pub fn defer(&mut self, line: String) {
+        match &mut self.deferred {
+            Some((indent, lines)) if *indent == self.indent => lines.push(line),
+            _ => self.line(line),
+        }
+    }
+
+    /// Also returns the lines that `body` defers.
+    pub fn deferring<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> (T, Vec<String>) {
+        let outer = self.deferred.replace((self.indent, Vec::new()));
+        let result = body(self);
+        (result, std::mem::replace(&mut self.deferred, outer).map(|(_, lines)| lines).unwrap_or_default())
     }
 
     /// Writes `head {`, the body, and `}tail`.

@@ -98,7 +98,7 @@ impl Emitter<'_, '_> {
         self.line(format!("float {peak} = 0;"));
         self.statement(value.varies, &format!("{peak} = op_larger({peak}, op_abs({}));", value.text));
         let flag = self.number(flag);
-        self.line(format!("check_half_range({peak}, {flag}, fault);"));
+        self.defer(format!("check_half_range({peak}, {flag}, fault);"));
     }
 
     /// Where a view reads its operand.
@@ -257,17 +257,38 @@ impl Emitter<'_, '_> {
     pub fn store(&mut self, results: impl IntoIterator<Item = usize>, at: &[Expr], guard: Option<&str>) {
         let fused = self.fused;
         // Every load goes before the first store, which the compiler cannot always tell apart from them.
-        let compute = |result: usize| {
+        let compute = |e: &mut Self, result: usize| {
             let home: Vec<Expr> = fused.kernel.stores[result].home.iter().map(|expr| expr.at(at)).collect();
-            let local = self.value(fused.node.regions[0].results[result], &home);
+            let value = fused.node.regions[0].results[result];
+            let local = e.value(value, &home);
+            let local = e.unrounded(value, &home).unwrap_or(local);
             (result, fused.kernel.stores[result].layout.at(&home), local)
         };
-        let computed: Vec<(usize, Expr, Local)> = results.into_iter().map(compute).collect();
-        let write =
-            |e: &mut Self| computed.iter().for_each(|(result, address, local)| e.write(*result, address, local));
+        let (computed, checks): (Vec<_>, _) =
+            self.deferring(|e| results.into_iter().map(|result| compute(e, result)).collect());
+        let write = |e: &mut Self| {
+            computed.iter().for_each(|(result, address, local)| e.write(*result, address, local));
+            checks.iter().for_each(|check| e.line(check));
+        };
         match guard {
             Some(guard) if !computed.is_empty() => self.braces(&format!("if ({guard})"), "", write),
             _ => write(self),
+        }
+    }
+
+    /// What a value was before it was cast to half floats, since a store rounds it alike.
+    fn unrounded(&self, value: ValueId, at: &[Expr]) -> Option<Local> {
+        let (node, dtype) = (self.fused.definitions.get(&value)?, |value| self.fused.ty(value).dtype);
+        match node.op {
+            Op::Reshape | Op::Transpose(_) | Op::Refine | Op::View(_) | Op::Materialize => {
+                self.unrounded(node.inputs[0], &self.through(node, at))
+            }
+            Op::Map(ScalarOp::Cast | ScalarOp::Demote)
+                if dtype(value).is_half() && dtype(node.inputs[0]) == DType::F32 =>
+            {
+                self.recall(node.inputs[0], at)
+            }
+            _ => None,
         }
     }
 

@@ -1,5 +1,5 @@
 
-// How a finished tile leaves the accumulators: through LDS, so that threads store along rows.
+// How a finished tile leaves the accumulators: through LDS, so that threads store along rows, or directly.
 
 // Runs `one` N times, each inside the one before it, between that one's loads and its stores.
 template <int N, int AT = 0, typename One> DEVICE void nest(One one) {
@@ -53,5 +53,32 @@ DEVICE void epilogue(Engine& engine, char* lds, Index g, Index first_m, Index fi
         finish(g, top + row, first_item + item, acc.at, [&]() LAMBDA { return others(), inside; });
       });
     }
+  }
+}
+
+// The same with no barrier, where `row_at` has given each thread whole items. Its stores are shorter, its code longer.
+template <typename E, typename Index, typename Engine, typename Finish>
+DEVICE void direct_epilogue(Engine& engine, Index g, Index first_m, Index first_n, Index m, Index n, Finish finish) {
+  typedef typename Engine::Acc Acc;
+  constexpr int SLOTS = ROW_LANES / 2, HELD = 16 / ROW_LANES, ITEMS = Engine::TILES_N * HELD / E::VECTOR;
+  const Index last_item = quotient<Index>(n, E::VECTOR) - 1;
+  const Index first_item = quotient<Index>(first_n, E::VECTOR) + engine.wave_n * (ITEMS * ROW_LANES) + row_lane();
+  UNROLL_BY(1) for (int pass = 0; pass < E::PASSES; ++pass) {
+    const Index top = first_m + pass * E::ROWS + 16 * engine.wave_m;
+    if (top >= m) return;
+    UNROLL for (int first = 0; first < ITEMS * SLOTS; first += E::BATCH) {
+      nest<E::BATCH>([&](int turn, auto others) LAMBDA {
+        const int slot = (first + turn) % SLOTS, own = (first + turn) / SLOTS;
+        const Index row = top + held_row(slot), item = first_item + own * ROW_LANES;
+        Acc acc[E::VECTOR];
+        UNROLLED(E::VECTOR) {
+          const int rank = own * E::VECTOR + e;
+          acc[e] = bits_as<Acc>(held_at(engine.acc[0][rank / HELD], slot, rank % HELD));
+        }
+        finish(g, least(row, m - 1), least(item, last_item), acc,
+               [&]() LAMBDA { return others(), row < m && item <= last_item; });
+      });
+    }
+    engine.end_pass();
   }
 }

@@ -13,6 +13,17 @@ template <int ROW_BYTES> DEVICE Fragment load_b(const char* tile, u32 first, u32
   return gather_b(block_at<ROW_BYTES>(tile, first, chunk));
 }
 
+// The row of an operand that lies at `position` in its tile. With a RUN, their order gives each thread of a product the
+// sums of so many neighbouring columns.
+template <int RUN> DEVICE u32 row_at(u32 position) {
+  if constexpr (RUN == 0) {
+    return position;
+  } else {
+    const u32 rank = position / 16 * (16 / ROW_LANES) + column_rank(position % 16);
+    return (rank / RUN * ROW_LANES + column_lane(position % 16)) * RUN + rank % RUN;
+  }
+}
+
 // A chunk that a prologue has computed.
 template <typename T, int N> DEVICE void start_copy(const Pack<T, N>& source, HeldChunk& held, char*) {
   held = {bits_as<Chunk>(source), true};
@@ -53,7 +64,7 @@ template <typename Tile, typename Index, typename Fetch> struct Feed {
   DEVICE void start(char* tile, Index step) {
     step = uniform(step);
     UNROLLED(TURNS) {
-      const Index wanted = first_row + row(e);
+      const Index wanted = first_row + row_at<Tile::RUN>(row(e));
       start_copy(unless_repeated(fetch(g, least(wanted, last_row), step, chunk(e)), wanted > last_row), held[e],
                  place(tile, e));
     }

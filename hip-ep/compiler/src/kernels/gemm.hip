@@ -1,8 +1,8 @@
 
 // result[g, m, n] = sum over k of a[g, m, k] * b[g, n, k], one tile to a workgroup.
 //
-// An engine holds a tile's accumulators in registers and advances them by BLOCK_K at a time. At the end it writes them
-// to LDS in passes, from where threads take them row by row for the epilogue. `plan/gemm.rs` describes the config C.
+// An engine holds a tile's accumulators in registers and advances them by BLOCK_K at a time. At the end they go to the
+// epilogue in passes. `plan/gemm.rs` describes the config C.
 
 // An engine that works in the background starts a step in `begin`, waits in `step` for all but the last LAG steps, and
 // in `settle_all` for those. `publish` makes what this thread has written to LDS visible to it.
@@ -24,6 +24,11 @@ template <typename C> struct MmaEngine : ForegroundEngine {
   const u32 wave_m = thread_id() / WAVE_SIZE / C::WAVES_N % C::WAVES_M;
   const u32 wave_k = thread_id() / WAVE_SIZE / C::WAVES_N / C::WAVES_M % C::WAVES_K;
 
+  DEVICE static void accumulate(const Fragment& a, const Fragment& b, Accumulator& sums) {
+    if constexpr (C::B::RUN > 0) mma_by_rows<typename C::Element, typename C::Other>(a, b, sums);
+    else mma((typename C::Element*)nullptr, (typename C::Other*)nullptr, a, b, sums);
+  }
+
   DEVICE void step(const char* a, const char* b) {
     UNROLL for (int k = 0; k < C::A::ROW_BYTES / 32 / C::WAVES_K; ++k) {
       const u32 chunk = 2 * (k * C::WAVES_K + wave_k);
@@ -31,14 +36,15 @@ template <typename C> struct MmaEngine : ForegroundEngine {
       UNROLLED(TILES_M) a_fragments[e] = load_a<C::A::ROW_BYTES>(a, 16 * (e * C::WAVES_M + wave_m), chunk);
       UNROLL for (int j = 0; j < TILES_N; ++j) {
         const Fragment b_fragment = load_b<C::B::ROW_BYTES>(b, 16 * (wave_n * TILES_N + j), chunk);
-        UNROLLED(TILES_M)
-          mma((typename C::Element*)nullptr, (typename C::Other*)nullptr, a_fragments[e], b_fragment, acc[e][j]);
+        UNROLLED(TILES_M) accumulate(a_fragments[e], b_fragment, acc[e][j]);
       }
     }
     UNROLLED(TILES_M* TILES_N) settle(acc[e / TILES_N][e % TILES_N]);
   }
 
   // The next pass's accumulators move up, since ones that were indexed by the pass could not stay in registers.
+  DEVICE void end_pass() { UNROLL for (int i = 1; i < TILES_M; ++i) UNROLLED(TILES_N) acc[i - 1][e] = acc[i][e]; }
+
   DEVICE void write_pass(int, Acc* sums) {
     constexpr int PITCH = C::Epilogue::PITCH;
     float* const out = (float*)sums;
@@ -46,7 +52,7 @@ template <typename C> struct MmaEngine : ForegroundEngine {
       store_accumulator<PITCH>(out + (wave_k * C::Epilogue::ROWS + 16 * wave_m) * PITCH + 16 * (wave_n * TILES_N + e),
                                acc[0][e]);
     }
-    UNROLL for (int i = 1; i < TILES_M; ++i) UNROLLED(TILES_N) acc[i - 1][e] = acc[i][e];
+    end_pass();
   }
 };
 
@@ -99,9 +105,10 @@ DEVICE void gemm(Index groups, Index m, Index n, Index steps, Enter enter, Fetch
   const u32 tiles_m = quotient<Index>(m + C::BLOCK_M - 1, C::BLOCK_M);
   const u32 tiles_n = quotient<Index>(n + C::BLOCK_N - 1, C::BLOCK_N);
   if (workgroup_id() >= (u32)groups * tiles_m * tiles_n) return;
+  const u32 id = C::BACKWARDS ? (u32)groups * tiles_m * tiles_n - 1 - workgroup_id() : workgroup_id();
   // A convolution's groups are neighbouring channels, so they too run together.
-  const u32 g = C::GROUPS_SHARE_LINES ? workgroup_id() % (u32)groups : workgroup_id() / (tiles_m * tiles_n);
-  const u32 tile = C::GROUPS_SHARE_LINES ? workgroup_id() / (u32)groups : workgroup_id() % (tiles_m * tiles_n);
+  const u32 g = C::GROUPS_SHARE_LINES ? id % (u32)groups : id / (tiles_m * tiles_n);
+  const u32 tile = C::GROUPS_SHARE_LINES ? id / (u32)groups : id % (tiles_m * tiles_n);
   const u32 band = tile / (C::GROUP_M * tiles_n) * C::GROUP_M, height = least<u32>(tiles_m - band, C::GROUP_M);
   const u32 inside = tile % (C::GROUP_M * tiles_n);
   const Index first_m = (Index)(band + inside % height) * C::BLOCK_M, first_n = (Index)(inside / height) * C::BLOCK_N;
@@ -167,5 +174,6 @@ DEVICE void gemm(Index groups, Index m, Index n, Index steps, Enter enter, Fetch
   // Any sooner, and the next kernel crowds onto the few processors that have room for it.
   admit_successor();
   engine.settle_all();
-  epilogue<typename C::Epilogue, Index>(engine, lds, g, first_m, first_n, m, n, finish);
+  if constexpr (C::B::RUN > 0) direct_epilogue<typename C::Epilogue, Index>(engine, g, first_m, first_n, m, n, finish);
+  else epilogue<typename C::Epilogue, Index>(engine, lds, g, first_m, first_n, m, n, finish);
 }

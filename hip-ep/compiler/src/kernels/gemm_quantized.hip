@@ -78,7 +78,8 @@ struct Feed<Tile, Index, QuantizedWeights<Index, Words, Scale, Zero>> {
     const Index k =
         residue<Index>(source.length, BLOCK_K) == 0 ? wanted : least<Index>(wanted, source.length - SPAN * COUNT);
     UNROLLED(TURNS) {
-      const Index column = least<Index>(first_row + row(e), last_row), block = quotient<Index>(k, Tile::BLOCK_SIZE);
+      const Index column = least<Index>(first_row + row_at<Tile::RUN>(row(e)), last_row);
+      const Index block = quotient<Index>(k, Tile::BLOCK_SIZE);
       held[e] = {source.words(g, column, quotient<Index>(k, WORDS * PER_WORD)), source.scale(g, column, block),
                  source.zero(g, column, block)};
     }

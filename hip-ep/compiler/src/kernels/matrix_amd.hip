@@ -133,3 +133,20 @@ DEVICE u32 acc_column(int) { return thread_id() % 16; }
 template <int PITCH> DEVICE void store_accumulator(float* block, const Accumulator& acc) {
   UNROLLED(8) block[acc_row(e) * PITCH + acc_column(e)] = acc[e];
 }
+
+// In a product of `mma_by_rows`, ROW_LANES lanes share each row of a block, and a lane has some of ROW_LANES / 2 rows.
+constexpr int ROW_LANES = 2;
+template <typename A, typename B> DEVICE void mma_by_rows(const Fragment& a, const Fragment& b, Accumulator& acc) {
+  mma((B*)nullptr, (A*)nullptr, b, a, acc);
+}
+DEVICE u32 held_row(int) { return thread_id() % 16; }
+DEVICE u32 row_lane() { return thread_id() % WAVE_SIZE / 16; }
+DEVICE float held_at(const Accumulator& acc, int, int at) { return acc[at]; }
+// Which lane holds a column of the block, and as which of its own.
+#if defined(__GFX12__)
+DEVICE u32 column_lane(u32 column) { return column / 8; }
+DEVICE u32 column_rank(u32 column) { return column % 8; }
+#else
+DEVICE u32 column_lane(u32 column) { return column % 2; }
+DEVICE u32 column_rank(u32 column) { return column / 2; }
+#endif

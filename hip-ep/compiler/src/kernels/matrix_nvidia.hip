@@ -116,3 +116,15 @@ template <int PITCH> DEVICE void store_accumulator(float* block, const Accumulat
     *(Pack<float, 2>*)pair = {{acc.at[2 * e], acc.at[2 * e + 1]}};
   }
 }
+
+// In a product of `mma_by_rows`, ROW_LANES lanes share each row of a block, and a lane has some of ROW_LANES / 2 rows.
+constexpr int ROW_LANES = 4;
+template <typename A, typename B> DEVICE void mma_by_rows(const Fragment& a, const Fragment& b, Accumulator& acc) {
+  mma((A*)nullptr, (B*)nullptr, a, b, acc);
+}
+DEVICE u32 held_row(int slot) { return acc_row(2 * slot); }
+DEVICE u32 row_lane() { return thread_id() % 4; }
+DEVICE float held_at(const Accumulator& acc, int slot, int at) { return acc.at[at / 2 * 4 + 2 * slot + at % 2]; }
+// Which lane holds a column of the block, and as which of its own.
+DEVICE u32 column_lane(u32 column) { return column % 8 / 2; }
+DEVICE u32 column_rank(u32 column) { return column / 8 * 2 + column % 2; }

@@ -49,7 +49,7 @@ template <typename C> struct PatchEngine : MmaEngine<C> {
       const char* const block = b + 16 * (this->wave_n * TILES_N + j) * C::B::PITCH + 16 * chunk;
       const Fragment weights =
           gather_b([&](u32 row, u32 half) LAMBDA { return block + row * C::B::PITCH + 16 * half; });
-      UNROLLED(TILES_M) mma((typename C::Element*)nullptr, (typename C::Other*)nullptr, line(e), weights, acc[e][j]);
+      UNROLLED(TILES_M) this->accumulate(line(e), weights, acc[e][j]);
     }
   }
 
@@ -112,7 +112,7 @@ DEVICE void convolve(Index groups, Index images, Index height, Index width, Inde
                    least<Index>(along - x * STRIDE, C::TAPS_X - 1), step, chunk);
   };
   auto weights = [&](Index g, Index first_row, u32 row, Index step, u32 chunk) LAMBDA {
-    const Index wanted = first_row + row;
+    const Index wanted = first_row + row_at<C::B::RUN>(row);
     return unless_repeated(fetch_b(g, least(wanted, n - 1), step, chunk / C::A::CHUNKS, chunk % C::A::CHUNKS),
                            wanted >= n);
   };

@@ -12,7 +12,9 @@ template <typename C> struct WgmmaEngine : MmaEngine<C> {
   static_assert(ROW_BYTES == 128 && C::WAVES_M % 4 == 0 && C::WAVES_N == 1 && C::BLOCK_N <= 256,
                 "the instruction has no such shape");
 
-  // The address; eight rows to the next group; swizzled by 128 bytes.
+  const u32 first_row = wave_id() / 4 * 64;
+
+  // The address in chunks; eight rows to the next group; swizzled by 128 bytes.
   DEVICE static u64 describe(const char* tile) {
     return (shared_address(tile) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
   }
@@ -26,9 +28,9 @@ template <typename C> struct WgmmaEngine : MmaEngine<C> {
   DEVICE void begin(const char* a, const char* b) {
     if (C::LAG == 0) hold();
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLL for (int k = 0; k < ROW_BYTES; k += 32) UNROLLED(TILES_M) {
-      const char* const rows = a + 16 * (e * C::WAVES_M + this->wave_m / 4 * 4) * ROW_BYTES;
-      multiply_tiles(describe(rows + k), describe(b + k), acc[e]);
+    const u64 rows = describe(a + first_row * ROW_BYTES), columns = describe(b);
+    UNROLL for (int k = 0; k < ROW_BYTES / 16; k += 2) {
+      UNROLLED(TILES_M) multiply_tiles(rows + (e * C::WAVES_M * ROW_BYTES + k), columns + k, acc[e]);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }

@@ -93,7 +93,7 @@ impl Attention {
     pub fn layout(&self, hardware: &Hardware, c: &AttentionConfig) -> AttentionLayout {
         let (waves, width) = (c.block_m / c.wave_m, padded(self.value_dim));
         let threads = waves * c.waves_n * hardware.wave_size;
-        let tile = |rows, size| Tile { rows, row_bytes: 2 * padded(size), threads, across: false };
+        let tile = |rows, size| Tile { rows, row_bytes: 2 * padded(size), threads, across: false, run: 0 };
         let (q, k) = (tile(c.block_m, self.head_dim), tile(c.block_n, self.head_dim));
         // Values that cannot be transposed as they are read are transposed as they are written.
         let v = Tile { across: !hardware.transposing_lds_reads, ..tile(c.block_n, self.value_dim) };

@@ -41,7 +41,8 @@ pub struct FmaAttentionLayout {
 impl FmaAttention {
     pub fn layout(&self, &FmaAttentionConfig { block_m, threads }: &FmaAttentionConfig) -> FmaAttentionLayout {
         let Attention { head_dim, value_dim, vector, .. } = self.0;
-        let tile = |rows, size| Tile { rows, row_bytes: 4 * padded(size).min(WIDEST_STEP), threads, across: false };
+        let tile =
+            |rows, size| Tile { rows, row_bytes: 4 * padded(size).min(WIDEST_STEP), threads, across: false, run: 0 };
         let (q, k, v) = (tile(block_m, head_dim), tile(BLOCK_N, head_dim), tile(BLOCK_N, value_dim));
         let (vector, second_offset) = (vector.min(v.row_bytes / 4 / TEAM), 4 * block_m * BLOCK_N);
         FmaAttentionLayout { q, k, v, vector, second_offset, lds_bytes: second_offset + k.bytes().max(v.bytes()) }

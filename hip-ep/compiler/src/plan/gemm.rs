@@ -1,5 +1,7 @@
 //! Products and convolutions: `result[g, m, n] = Σ a[g, m, k] · b[g, n, k]`.
 
+use std::ops::Not;
+
 use hip_ep_ir::{DType, Expr};
 use hip_ep_program::Hardware;
 use itertools::Itertools;
@@ -110,12 +112,19 @@ pub struct TileConfig {
     pub epilogue_batch: i64,
     /// The workgroups whose registers must fit a compute unit.
     pub occupancy: i64,
+    /// Whether the epilogue takes its sums straight from the accumulators, and not through LDS.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub direct: bool,
+    /// Whether the last tiles run first. The kernel before may have left those rows in the cache.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub reversed: bool,
 }
 
 /// What follows from a tile's config, for the planner and the kernel alike.
 #[derive(Serialize)]
 pub struct TileLayout {
     pub threads: i64,
+    backwards: bool,
     pub a: Tile,
     pub b: Tile,
     pub epilogue: Epilogue,
@@ -160,15 +169,31 @@ impl Gemm {
             row_bytes: c.block_k * self.element_bytes(),
             threads,
             across: operand.across,
+            run: 0,
         };
-        let (a, b) = (tile(c.block_m, self.a), tile(c.block_n, self.b));
+        let (a, b) = (tile(c.block_m, self.a), Tile { run: self.run(c.direct), ..tile(c.block_n, self.b) });
         let pass_rows =
             if self.has_matrix_cores(hardware) { hardware.matrix.block * c.waves_m } else { c.block_m.min(32) };
         let epilogue = Epilogue::new([c.block_m, c.block_n], pass_rows, threads, self.vector);
         let epilogue = Epilogue { slices: c.waves_k, batch: c.epilogue_batch, ..epilogue };
         let stage_bytes = a.bytes() + b.bytes();
-        let bytes = (c.stages * stage_bytes).max(epilogue.bytes(self.element_bytes().max(4)));
-        TileLayout { threads, a, b, epilogue, lds: Lds { b_offset: a.bytes(), stage_bytes, bytes } }
+        let bytes = match c.direct {
+            true => {
+                self.k.div_ceil(c.block_k).as_const().map_or(c.stages, |steps| steps.clamp(1, c.stages)) * stage_bytes
+            }
+            false => (c.stages * stage_bytes).max(epilogue.bytes(self.element_bytes().max(4))),
+        };
+        let lds = Lds { b_offset: a.bytes(), stage_bytes, bytes };
+        TileLayout { threads, backwards: c.reversed, a, b, epilogue, lds }
+    }
+
+    pub(super) fn run(&self, direct: bool) -> i64 {
+        if direct { self.vector } else { 0 }
+    }
+
+    /// Whether the threads of a wave with so many columns can hold whole items of the epilogue.
+    pub(super) fn can_finish_directly(&self, hardware: &Hardware, columns: i64) -> bool {
+        self.has_matrix_cores(hardware) && self.vector >= 4 && columns % (4 * self.vector) == 0
     }
 
     /// The neighbouring chunks of quantised weights that a thread expands. They come from one unit and one block.
@@ -206,6 +231,8 @@ impl Gemm {
             group_m,
             epilogue_batch: 1,
             occupancy: 1,
+            direct: false,
+            reversed: false,
         };
         let (layout, batch) = (self.layout(hardware, &c), self.usual_batch(hardware));
         // An epilogue must not take the registers of a second workgroup for which LDS has room.
@@ -214,9 +241,16 @@ impl Gemm {
         let occupancy = if is_capped { hardware.occupancy(layout.threads, layout.lds.bytes, 1).clamp(1, 2) } else { 1 };
         let occupancy = if row.occupancy > 0 { row.occupancy } else { occupancy };
         // Short vectors make more items, and where few threads share a compute unit there are registers for them.
-        let has_room = batch > 2 && self.vector <= 4 && layout.threads * occupancy <= 256;
-        let batch = if has_room { 2 * batch } else { batch };
-        TileConfig { epilogue_batch: layout.epilogue.largest_batch(batch), occupancy, ..c }
+        let is_sparse = layout.threads * occupancy <= 256;
+        let has_room = batch > 2 && self.vector <= 4 && is_sparse;
+        let direct = row.direct && waves_k == 1 && self.can_finish_directly(hardware, block_n / waves_n);
+        // A direct epilogue's sums are in registers already.
+        let times = match (direct && batch > 2, is_sparse) {
+            (true, true) => 3,
+            (true, false) if self.epilogue.loads <= 2 && row.warpgroups => 2,
+            _ => 1 + i64::from(has_room),
+        };
+        TileConfig { epilogue_batch: layout.epilogue.largest_batch(times * batch), occupancy, direct, ..c }
     }
 
     pub(super) fn on_engine(&self, hardware: &Hardware, warpgroups: bool, config: TileConfig) -> GemmConfig {

@@ -18,6 +18,8 @@ const STAGES: [i64; 7] = [2, 3, 4, 5, 6, 8, 12];
 pub(super) const MOST_ACCUMULATORS: i64 = 128;
 /// What a thread needs beside its accumulators and the chunks on their way.
 const OTHER_REGISTERS: i64 = 40;
+/// So few rows of the operand and the result stay in the last cache, in whatever order they are visited.
+const CACHED_BYTES: i64 = 8 << 20;
 /// Cycles from asking for a tile to having it, and those of a step and a pass that does nothing.
 const LOAD_LATENCY: f64 = 700.0;
 const BARRIER_LATENCY: f64 = 60.0;
@@ -86,16 +88,19 @@ impl Gemm {
                 lag: 0,
                 general: false,
                 occupancy: 0,
+                direct: false,
             })
         };
         // A chunk that waits in registers can be only one step ahead, and needs no stage of its own.
         let stages: &[i64] = if hardware.async_copies { &STAGES } else { &[2, 1] };
         shapes.flat_map(splits).flat_map(move |row| {
             let steps = self.k.div_ceil(row.row_bytes / self.element_bytes()).as_const().unwrap_or(i64::MAX);
-            let depths = iproduct!(stages, 0..=i64::from(row.warpgroups));
+            let can_be_direct = row.waves[2] == 1 && self.can_finish_directly(hardware, row.block[1] / row.waves[1]);
+            let depths = iproduct!(stages, 0..=i64::from(row.warpgroups), [false, true]);
             depths
-                .filter(move |&(&stages, lag)| stages == 1 || (1..=steps).contains(&(stages - 1 - lag)))
-                .map(move |(&stages, lag)| Row { stages, lag, ..row })
+                .filter(move |&(&stages, lag, _)| stages == 1 || (1..=steps).contains(&(stages - 1 - lag)))
+                .filter(move |&(.., direct)| can_be_direct || !direct)
+                .map(move |(&stages, lag, direct)| Row { stages, lag, direct, ..row })
         })
     }
 
@@ -115,18 +120,22 @@ impl Gemm {
             return Vec::new();
         }
         let usual = TileConfig { occupancy: usual.occupancy.min(most), ..usual };
-        let batches =
-            powers(1, if self.epilogue.loads > 0 { 8 } else { 1 }).map(|most| layout.epilogue.largest_batch(most));
+        let batches = match self.epilogue.loads {
+            0 => powers(1, 1),
+            _ if usual.direct => powers(self.usual_batch(hardware), 4 * self.usual_batch(hardware)),
+            _ => powers(1, 8),
+        };
+        let batches = batches.map(|most| layout.epilogue.largest_batch(most));
         let batches: Vec<i64> = batches.dedup().collect();
         let occupancies = (1..=if hardware.needs_register_caps { most.min(6) } else { 1 }).filter(|&count| count != 5);
         let has_bands = |size: &Expr, side: i64, least: i64| size.as_const().is_none_or(|size| size > least * side);
         let bands = has_bands(&self.m, usual.block_m, USUAL_GROUP_M) && has_bands(&self.n, usual.block_n, 1);
         let groups = [USUAL_GROUP_M, 1, 32].into_iter().take(if bands { 3 } else { 1 });
-        let others = iproduct!(batches, occupancies, groups).map(|(epilogue_batch, occupancy, group_m)| TileConfig {
-            epilogue_batch,
-            occupancy,
-            group_m,
-            ..usual
+        let bytes = &self.groups * &self.m * (&self.k + &self.n) * self.element_bytes();
+        let reversed = (!bytes.never_exceeds(&CACHED_BYTES.into())).then_some((USUAL_GROUP_M, true));
+        let orders = groups.map(|group_m| (group_m, false)).chain(reversed);
+        let others = iproduct!(batches, occupancies, orders).map(|(epilogue_batch, occupancy, (group_m, reversed))| {
+            TileConfig { epilogue_batch, occupancy, group_m, reversed, ..usual }
         });
         [usual].into_iter().chain(others.filter(|other| *other != usual)).map(|c| (row.warpgroups, c)).collect()
     }
@@ -171,8 +180,9 @@ impl Gemm {
         let waits =
             if self.epilogue.loads > 0 { (items / epilogue.batch as f64).ceil() * LOAD_LATENCY / 2.0 } else { 0.0 };
         let arithmetic = (c.block_m * c.block_n) as f64 * (self.epilogue.values + 4) as f64 / 128.0;
-        let ending = epilogue.passes as f64 * 2.0 * BARRIER_LATENCY + waits + arithmetic * together;
-        let unusual = if c.group_m == USUAL_GROUP_M { 1.0 } else { 1.02 };
+        let barriers = if c.direct { 0.0 } else { epilogue.passes as f64 * 2.0 * BARRIER_LATENCY };
+        let ending = barriers + waits + arithmetic * together;
+        let unusual = if c.group_m == USUAL_GROUP_M && !c.reversed { 1.0 } else { 1.02 };
         each / together * (LOAD_LATENCY + div_ceil(k, c.block_k) as f64 * step + ending) * unusual
     }
 }

@@ -96,12 +96,17 @@ impl Gemm {
             rules.fills_registers && more * div_ceil(turns, 4) <= MOST_SLICES && 8 * load(more, 4) < 7 * load(usual, 8);
         let config = |block_m: i64| {
             let is_light = block_m == 1 && q.runs() == 1 && q.fixed_zero;
-            let (tiles, together) = if is_light && spreads { (more, 3) } else { (usual, 2) };
+            // Weights that are looked up cannot be asked for early, so more waves must wait for them together.
+            let is_late = rules.fills_registers && block_m == 1 && q.runs() == 1 && !self.b_constant;
+            let (tiles, together) = if is_late || (is_light && spreads) { (more, 3) } else { (usual, 2) };
+            let crowds = hardware.overlapping_launches && together == 2 && all >= hardware.compute_units;
+            let turns_each = |unroll_k: i64| div_ceil(tiles * div_ceil(turns, unroll_k), USUAL_WAVES) * unroll_k;
             let unroll_k = match tiles * div_ceil(units, 16) {
                 // With all their registers in use, workgroups that start early cannot crowd onto a few compute units.
-                _ if hardware.overlapping_launches && is_light && rules.fills_registers && !spreads => 8,
+                _ if crowds && is_light && rules.fills_registers => 8,
                 // Shorter slices give every wave some work.
                 slices if slices < USUAL_WAVES * rules.gemv_slices => 2,
+                _ if is_light && turns % 5 == 0 && turns_each(5) < turns_each(4) => 5,
                 _ => 4,
             };
             let block_n = TILE_COLUMNS * tiles.min(MOST_SLICES / div_ceil(units, TURN_UNITS * unroll_k));
@@ -139,7 +144,7 @@ impl Gemm {
         tiles.dedup();
         let rows: &[i64] = if self.m.less_than(2).is(1) { &[1] } else { &[1, 2, 4] };
         let occupancies = 1..=if hardware.needs_register_caps { 4 } else { 1 };
-        let configs = iproduct!(rows, tiles, [1, 2, 4, 7, 8], [4, 8, 16], occupancies).map(
+        let configs = iproduct!(rows, tiles, [1, 2, 4, 5, 7, 8], [4, 8, 16], occupancies).map(
             |(&block_m, tiles, unroll_k, waves, occupancy)| GemvConfig {
                 block_m,
                 block_n: TILE_COLUMNS * tiles,
@@ -155,7 +160,7 @@ impl Gemm {
             let registers = 2 * c.unroll_k * (4 + layout.runs) + 24;
             layout.lds_bytes <= hardware.static_lds
                 && c.unroll_k <= turns
-                && (c.unroll_k != 7 || turns % 7 == 0)
+                && (c.unroll_k % 2 == 0 || turns % c.unroll_k == 0)
                 && hardware.occupancy(layout.threads, layout.lds_bytes, registers) >= c.occupancy
         };
         let distance = |c: &GemvConfig| {

@@ -15,6 +15,8 @@ const PRELOADED_ELEMENTS: i64 = 16;
 const MOST_UNROLLED_VALUES: usize = 40;
 /// With more, a few rows wait for one thread's instructions and not for memory.
 const MOST_VECTOR_VALUES: usize = 100;
+/// The same where a team takes one step across its rows, and then waits for the one thread that finishes them.
+const MOST_LEADER_VALUES: usize = 20;
 
 #[derive(Clone)]
 pub struct Rows {
@@ -144,7 +146,7 @@ impl Problem for Rows {
         };
         let mut teams = reachable(teams);
         teams.dedup_by_key(|(_, team)| *team);
-        let narrower = (vector / 4).max(1);
+        let narrower = (vector / if self.work.values > 2 * MOST_VECTOR_VALUES { 8 } else { 4 }).max(1);
         let spread = steps.as_const().map(|steps| power_of_two(steps * vector / narrower));
         let spread =
             spread.filter(|&team| !across && !self.runs_once && self.work.values > MOST_VECTOR_VALUES && team <= 256);
@@ -154,9 +156,12 @@ impl Problem for Rows {
             rules.spreads_teams && is_fixed && workgroups.less_than(hardware.compute_units).is(1)
         };
         let chosen = |(condition, team): (Expr, i64)| match spread.filter(|_| condition == few) {
-            Some(team) => (condition, RowsConfig { vector: narrower, ..config(team) }),
+            Some(team) => (condition, RowsConfig { vector: narrower, team, threads: team.max(2 * wave) }),
             None if is_sparse(team) => {
                 (condition, RowsConfig { vector, team: (2 * team).min(wave), threads: 2 * wave })
+            }
+            None if across && steps.range().1 <= team.into() && team > 1 && self.work.values > MOST_LEADER_VALUES => {
+                (condition, RowsConfig { vector: narrower, ..config(team) })
             }
             None => (condition, config(team)),
         };

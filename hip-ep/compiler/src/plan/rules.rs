@@ -17,6 +17,8 @@ pub struct Row {
     pub general: bool,
     /// The workgroups whose registers must fit a compute unit, or zero to let that follow from the rest.
     pub occupancy: i64,
+    /// Whether its epilogue passes LDS by, if it can.
+    pub direct: bool,
 }
 
 const BASE: Row = Row {
@@ -28,8 +30,9 @@ const BASE: Row = Row {
     lag: 0,
     general: false,
     occupancy: 0,
+    direct: false,
 };
-const WGMMA: Row = Row { row_bytes: 128, warpgroups: true, ..BASE };
+const WGMMA: Row = Row { row_bytes: 128, warpgroups: true, direct: true, ..BASE };
 const DEEP: Row = Row { row_bytes: 256, ..BASE };
 
 /// For fixed sizes, the tile that gives the busiest compute units the least to do is chosen from these.
@@ -67,6 +70,7 @@ pub struct Rules {
     pub skinny_rows: i64,
     /// The most columns for which a convolution does better with a patch of its input in LDS.
     pub patch_columns: i64,
+    pub direct_patches: bool,
     /// Whether a depthwise convolution does best with the widest vector and one column of pixels to a thread.
     pub depthwise_columns: bool,
     /// Whether a light `gemv` takes slices so long that it uses all its registers.
@@ -107,6 +111,7 @@ pub const PLAIN: Rules = Rules {
     pairs_rows: false,
     skinny_rows: 16,
     patch_columns: 32,
+    direct_patches: false,
     depthwise_columns: false,
     fills_registers: false,
     attention_workgroups: 128,
@@ -159,6 +164,7 @@ const RDNA: Rules = Rules {
 
 /// A step of whole cache lines, and two more on their way.
 const AHEAD: Row = Row { row_bytes: 128, stages: 3, ..BASE };
+const DIRECT: Row = Row { direct: true, ..AHEAD };
 const SHARED: Row = Row { stages: 3, occupancy: 2, ..WGMMA };
 const LONE: Row = Row { stages: 6, lag: 1, ..WGMMA };
 
@@ -173,11 +179,11 @@ const PIPELINED: Rules = Rules {
     bytes: Ratings {
         per_microsecond: 3080e3,
         tiles: &[
-            (105, Row { block: [128, 128], waves: [2, 4, 1], occupancy: 2, ..AHEAD }),
-            (104, Row { block: [128, 192], waves: [2, 4, 1], ..AHEAD }),
-            (108, Row { block: [128, 96], waves: [2, 2, 1], occupancy: 2, ..AHEAD }),
-            (118, Row { block: [128, 64], waves: [2, 2, 1], occupancy: 3, ..AHEAD }),
-            (190, Row { block: [64, 64], waves: [2, 2, 1], stages: 4, occupancy: 3, ..AHEAD }),
+            (105, Row { block: [128, 128], waves: [2, 4, 1], occupancy: 2, ..DIRECT }),
+            (104, Row { block: [128, 192], waves: [2, 4, 1], ..DIRECT }),
+            (108, Row { block: [128, 96], waves: [2, 2, 1], occupancy: 2, ..DIRECT }),
+            (118, Row { block: [128, 64], waves: [2, 2, 1], occupancy: 3, ..DIRECT }),
+            (190, Row { block: [64, 64], waves: [2, 2, 1], stages: 4, occupancy: 3, ..DIRECT }),
             (450, Row { block: [32, 32], waves: [2, 1, 4], stages: 4, occupancy: 2, ..DEEP }),
         ],
     },
@@ -198,6 +204,7 @@ const PIPELINED: Rules = Rules {
     bytes_per_microsecond: 3500e3,
     gemv_workgroups: 2,
     pairs_rows: true,
+    direct_patches: true,
     depthwise_columns: true,
     fills_registers: true,
     ..PLAIN

@@ -13,6 +13,8 @@ pub struct Tile {
     pub threads: i64,
     /// Whether neighbouring threads take neighbouring rows, not neighbouring chunks.
     pub across: bool,
+    /// Unless zero, its rows lie in an order that gives a thread the sums of so many neighbouring columns.
+    pub run: i64,
 }
 
 impl Tile {
