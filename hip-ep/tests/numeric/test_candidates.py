@@ -263,9 +263,9 @@ def test_what_few_defaults_have(name, words, monkeypatch):
 @pytest.mark.simulator
 def test_a_direct_epilogue_writes_nothing_to_lds(monkeypatch):
     (configs,) = (configs for problem, configs in listed("gemm").items() if problem.startswith("gemm"))
-    direct = next(config for config in configs if "direct=true" in config)
+    pairs = ((config, [word for word in config if word != "direct=true"]) for config in configs)
     written = []
-    for config in (direct, [word for word in direct if word != "direct=true"]):
+    for config in next((direct, staged) for direct, staged in pairs if staged != direct and staged in configs):
         monkeypatch.setenv("HIP_EP_CANDIDATE", str(configs.index(config)))
         written.append(check(MODELS["gemm"][0](), optimize=False).launches[-1]["bytes"]["lds_written"])
     assert written[1] - written[0] >= 4 * 264 * 264
