@@ -12,7 +12,12 @@ pub fn is_one_to_one(op: &Op) -> bool {
 
 /// Whether each element of the result is an element of an operand, at a place that no data decides.
 pub fn is_view(op: &Op) -> bool {
-    matches!(op, Op::Reshape | Op::Transpose(_) | Op::Refine | Op::View(_) | Op::Join(_) | Op::Materialize)
+    is_rearrangement(op) || matches!(op, Op::Join(_))
+}
+
+/// The same where all the elements are those of one operand.
+pub fn is_rearrangement(op: &Op) -> bool {
+    matches!(op, Op::Reshape | Op::Transpose(_) | Op::Refine | Op::View(_) | Op::Materialize)
 }
 
 /// Whether the node only converts to a type at least as wide, which is cheaper to repeat than to store.

@@ -151,7 +151,9 @@ impl<'a> Trial<'a> {
             if self.agrees(bench, &calls)? {
                 self.search.learn(&self.best, &[&config].into_iter().chain(&promising).collect::<Vec<_>>());
                 (self.best, self.gain) = (config, self.gain + gain);
-                self.misses *= usize::from(gain * self.share < LEAST_FIND);
+                if gain * self.share >= LEAST_FIND {
+                    self.misses = 0;
+                }
                 bench.keep(calls);
                 return Ok(());
             }

@@ -6,7 +6,7 @@ use hip_ep_program::Fault;
 use super::emitter::{Access, Emitter, Local};
 use super::scalar::{apply, literal, storage_type};
 use super::sharing::Number;
-use crate::analysis::{is_power_of_two, is_view, source_coordinates, splat, widens_byte};
+use crate::analysis::{is_power_of_two, is_rearrangement, is_view, source_coordinates, splat, widens_byte};
 
 /// One way for a choice to go.
 pub struct Arm {
@@ -280,9 +280,7 @@ impl Emitter<'_, '_> {
     fn unrounded(&self, value: ValueId, at: &[Expr]) -> Option<Local> {
         let (node, dtype) = (self.fused.definitions.get(&value)?, |value| self.fused.ty(value).dtype);
         match node.op {
-            Op::Reshape | Op::Transpose(_) | Op::Refine | Op::View(_) | Op::Materialize => {
-                self.unrounded(node.inputs[0], &self.through(node, at))
-            }
+            _ if is_rearrangement(&node.op) => self.unrounded(node.inputs[0], &self.through(node, at)),
             Op::Map(ScalarOp::Cast | ScalarOp::Demote)
                 if dtype(value).is_half() && dtype(node.inputs[0]) == DType::F32 =>
             {

@@ -6,7 +6,7 @@
 use hip_ep_ir::{Combine, Data, Expr, Graph, Node, Op, ScalarOp, Symbol, ValueId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::analysis::{source_coordinates, splat};
+use crate::analysis::{is_rearrangement, source_coordinates, splat};
 use crate::lower::EMPTY_AXIS;
 
 /// Rows that were not selected cost as much as the others. So none may have more elements than this,
@@ -143,10 +143,6 @@ impl<'g> Body<'g> {
             };
         }
     }
-}
-
-fn is_rearrangement(op: &Op) -> bool {
-    matches!(op, Op::Reshape | Op::Transpose(_) | Op::Refine | Op::View(_) | Op::Materialize)
 }
 
 /// The operand of a scatter whose values are positions along an axis of its target, and that axis.

@@ -124,6 +124,7 @@ pub struct TileConfig {
 #[derive(Serialize)]
 pub struct TileLayout {
     pub threads: i64,
+    /// The config's `reversed`, which the kernel needs even where a config leaves it out.
     backwards: bool,
     pub a: Tile,
     pub b: Tile,
